@@ -1,0 +1,153 @@
+"""Give each runtime assert, and the nodes made for it, the place of the check that asked."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, canonicalize_bool_expr
+
+from .. import _keys
+from .._graphs import graphs, regenerate
+from .._inherit import Meta, move_to, place_of
+from .._message import compose, condition_of, headline_of
+from .._module_stacks import reseat
+from .._origin import origin, source_line
+from .checks import requests
+from .edits import listening
+from .tracing import drop_foreign_keys
+
+ASSERT = torch.ops.aten._assert_scalar.default
+_DTYPE_ASSERT = torch.ops.aten._assert_tensor_metadata.default
+_CHECKS = (ASSERT, torch._check, torch._assert_scalar)
+_OWN = "own_check"  # marks the checks in a graph, through the pass's copying of their meta
+
+
+def insert(
+    original: Callable[..., None],
+    gm: GraphModule,
+    shape_env: ShapeEnv,
+    name: str,
+    export: bool = False,
+    **kwargs: Any,
+) -> None:
+    graph = gm.graph
+    old = set(graph.nodes)
+    # A retraced graph has its asserts already. The pass drops them and makes them again.
+    in_graph: dict[Any, Meta] = {}
+    for node in graph.nodes:
+        if node.target in _CHECKS and source_line(node.meta):
+            _keep_own_message(node)
+            node.meta[_OWN] = True
+            in_graph.setdefault(_condition(node), node.meta)
+    in_graph.pop(None, None)
+
+    replaces: dict[Node, Node] = {}
+    with listening(graph, lambda was, now: replaces.setdefault(now, was), lambda _: None):  # type: ignore[arg-type]
+        original(gm, shape_env, name, export, **kwargs)
+
+    recorded = requests(shape_env)
+    position = {node: i for i, node in enumerate(graph.nodes)}
+    hoisted, for_asserts, made_for_assert = set(), set(), set()
+    for node in reversed(graph.nodes):  # so that a node's users have their place before it
+        if node.target is ASSERT or (node.users and for_asserts.issuperset(node.users)):
+            for_asserts.add(node)
+        if node.meta.pop(_OWN, False):
+            _add_recorded_check(node, recorded)
+        elif node not in old and node.op in ("call_function", "call_method"):
+            hoisted.add(node)
+            user = min(node.users, key=position.__getitem__, default=None)
+            if node.target is ASSERT:
+                _place_assert(node, in_graph, recorded)
+            elif user is not None and (user.target is ASSERT or user in made_for_assert):
+                made_for_assert.add(node)
+                _place_scalar(node, user, replaces.get(node))
+            else:
+                _place_scalar(node, replaces.get(node, user), replaces.get(node))
+                if node not in replaces:
+                    node.meta[_keys.INFERRED] = True
+    if export and hoisted:
+        reseat(graph, hoisted, for_asserts)
+
+
+def _condition(check: Node) -> Any:
+    operand = check.args[0] if check.args else None
+    if isinstance(operand, Node):
+        value = operand.meta.get("val", operand.meta.get("example_value"))
+        if isinstance(value, torch.SymBool) and value.node.expr.free_symbols:
+            return canonicalize_bool_expr(value.node.expr)
+    return None
+
+
+def _text(check: Node) -> str:
+    text = check.args[1] if len(check.args) > 1 else None
+    return text if isinstance(text, str) else ""
+
+
+def _keep_own_message(node: Node) -> None:
+    check = node.meta.get(_keys.CHECK) or {}
+    if "message" not in check and (headline := headline_of(_text(node))):
+        node.meta[_keys.CHECK] = {**check, "message": headline}
+
+
+def _add_recorded_check(node: Node, recorded: Mapping[Any, Meta]) -> None:
+    """A check that Dynamo put in the graph has its place, but the record has its variables."""
+    request = recorded.get(_condition(node))
+    if request and source_line(request) == source_line(node.meta):
+        node.meta[_keys.CHECK] = (request[_keys.CHECK] or {}) | node.meta.get(_keys.CHECK, {})
+
+
+def _place_assert(node: Node, in_graph: Mapping[Any, Meta], recorded: Mapping[Any, Meta]) -> None:
+    # Once the ShapeEnv has learnt that u0 == 5, the operand is plain True: only the text tells.
+    condition = _condition(node)
+    request = recorded.get(condition_of(_text(node))) or recorded.get(condition)
+    asker = in_graph.get(condition) or request
+    if asker is None:  # torch's guess, the node that defines the symbol, has to do
+        node.meta[_keys.INFERRED] = True
+        return
+    place = place_of(asker)
+    if asker is request and not _same_form(place, node.meta):
+        del place["nn_module_stack"]
+    move_to(node, place)
+    node.meta.update({key: asker[key] for key in (*_keys.LINEAGE, _keys.CHECK) if asker.get(key)})
+    if "nn_module_stack" not in asker and "example_value" in node.args[0].meta:  # type: ignore[union-attr]
+        node.meta.pop("nn_module_stack", None)  # Dynamo gives the root module no entry
+    _add_recorded_check(node, recorded)
+
+
+def _same_form(place: Meta, meta: Meta) -> bool:
+    """Dynamo's stacks hold classes, and can't go into a graph whose stacks hold their names."""
+    theirs, ours = (list((m.get("nn_module_stack") or {}).values()) for m in (place, meta))
+    return not (theirs and ours) or isinstance(theirs[-1][1], str) or not isinstance(ours[-1][1], str)
+
+
+def _place_scalar(node: Node, source: Node | None, replaced: Node | None) -> None:
+    if source is not None and source_line(source.meta):
+        if "nn_module_stack" not in source.meta:
+            node.meta.pop("nn_module_stack", None)
+        move_to(node, source.meta)
+    if replaced is not None:
+        node.meta.update({key: replaced.meta[key] for key in _keys.LINEAGE if key in replaced.meta})
+
+
+def insert_dtype_asserts(original: Callable[..., None], gm: GraphModule) -> None:
+    old = set(gm.graph.find_nodes(op="call_function", target=_DTYPE_ASSERT))
+    original(gm)
+    for node in gm.graph.find_nodes(op="call_function", target=_DTYPE_ASSERT):
+        if node not in old:
+            move_to(node, node.next.meta)  # the conversion that relies on it
+
+
+def finish_export(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Write the messages last, when the modules have their final names."""
+    artifact = original(*args, **kwargs)
+    for graph in graphs(artifact.gm):
+        for node in graph.nodes:
+            drop_foreign_keys(node.meta)
+        asserts = graph.find_nodes(op="call_function", target=ASSERT)
+        for node in asserts:
+            if len(node.args) == 2 and (place := origin(node)):
+                node.update_arg(1, compose(_text(node), node.meta.get(_keys.CHECK) or {}, place))
+        if asserts:
+            regenerate(graph)
+    return artifact

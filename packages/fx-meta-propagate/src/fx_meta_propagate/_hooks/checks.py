@@ -1,0 +1,160 @@
+"""Remember who asked for each condition that the ShapeEnv will assert at run time."""
+
+import linecache
+import re
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any, NoReturn
+
+import sympy
+import torch
+import torch.fx.traceback as fx_traceback
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, canonicalize_bool_expr
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .. import _keys
+from .._inherit import Meta, place_of
+from .._message import Check, symbol_order
+from .._origin import is_user_file, source_line
+from . import frames, tracing
+
+_CHECK_WITH = torch._check_with.__code__
+
+# The values hold no node or tensor, which would lead back to the ShapeEnv and keep it alive.
+_requests: weakref.WeakKeyDictionary[ShapeEnv, dict[Any, Meta]] = weakref.WeakKeyDictionary()
+
+
+def requests(shape_env: ShapeEnv) -> Mapping[Any, Meta]:
+    """The metadata of whoever first asked for a condition, by canonical expression and by text."""
+    return _requests.get(shape_env, {})
+
+
+def defer(
+    original: Callable[..., bool], self: ShapeEnv, orig_expr: Any, *args: Any, **kwargs: Any
+) -> bool:
+    before = self.num_deferred_runtime_asserts
+    result = original(self, orig_expr, *args, **kwargs)
+    if self.num_deferred_runtime_asserts != before:
+        _record(self, canonicalize_bool_expr(orig_expr))
+    return result
+
+
+def narrow(
+    original: Callable[..., None], self: ShapeEnv, symbol: Any, *args: Any, **kwargs: Any
+) -> None:
+    """torch asserts the final range of a data-dependent symbol, whichever checks led to it."""
+    old = self.var_to_range.get(symbol)
+    original(self, symbol, *args, **kwargs)
+    if old is not None and self.is_unbacked_symint(symbol):
+        new = self.var_to_range[symbol]
+        if new.lower != old.lower:
+            _record(self, symbol >= new.lower)
+        if new.upper != old.upper:
+            _record(self, symbol <= new.upper)
+
+
+def _record(shape_env: ShapeEnv, condition: Any) -> None:
+    table = _requests.setdefault(shape_env, {})
+    canonical = canonicalize_bool_expr(condition)
+    request = table.get(canonical) or _asker(shape_env, condition)
+    if source_line(request):
+        table[canonical] = table[str(condition)] = request
+
+
+def _asker(shape_env: ShapeEnv, condition: Any) -> Meta:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    node = dynamo.get_current_node() if dynamo else None
+    known = node.meta if node is not None else fx_traceback.get_current_meta()
+    request = place_of(known)
+    state = tracing.current.get()
+    if state is None:  # torch.compile or a decomposition: the running node says it all
+        return request | {_keys.CHECK: known.get(_keys.CHECK)}
+
+    stack = frames.walk(tracing.export.__code__)
+    tracing.complete(request, state, stack)
+    if state.in_python:
+        request["nn_module_stack"] = tracing.module_stack(state, request.get("nn_module_stack", {}))
+    check: Check = {**(request.get(_keys.CHECK) or known.get(_keys.CHECK) or {})}
+    if "message" not in check:
+        check |= evaluate_message(_pending_message(), shape_env)
+    if "symbols" not in check:
+        if node is not None:
+            from .dynamo import local_values
+
+            values = local_values()
+        else:
+            values = _locals_at(stack.inside or stack.outside)
+        check["symbols"] = sorted(map(str, condition.free_symbols), key=symbol_order)
+        check["variables"] = _variables(values, condition, _statement(request))
+    return request | {_keys.CHECK: check}
+
+
+def _locals_at(stack: list[FrameType]) -> Mapping[str, Any]:
+    return next((f.f_locals for f in reversed(stack) if is_user_file(f.f_code.co_filename)), {})
+
+
+def _statement(request: Meta) -> str:
+    """The source of the check, with the lines over which its brackets stay open."""
+    filename, lineno, text = source_line(request) or ("", 0, "")
+    while text.count("(") > text.count(")") and (more := linecache.getline(filename, lineno + 1)):
+        text, lineno = text + more, lineno + 1
+    return text
+
+
+def _variables(values: Mapping[str, Any], condition: Any, statement: str) -> dict[str, str]:
+    """The user's names for the symbols of `condition`, preferring those in `statement`."""
+    words = set(re.findall(r"\w+", statement))
+    scalars, sizes = [], []
+    for name, value in values.items():
+        if isinstance(value, torch.SymInt | torch.SymFloat):
+            scalars.append((name, value.node._expr))
+        elif isinstance(value, torch.Tensor) and name in words and not value.is_nested:
+            dims = [(i, d) for i, d in enumerate(value.shape) if isinstance(d, torch.SymInt)]
+            sizes += [(f"{name}.shape[{i}]", dim.node._expr) for i, dim in dims]
+    named: dict[Any, str] = {}
+    written = [(name, expr) for name, expr in scalars if name in words]
+    elsewhere = [(name, expr) for name, expr in scalars if isinstance(expr, sympy.Symbol)]
+    for name, expr in (*written, *sizes, *elsewhere):
+        if expr.free_symbols and expr.free_symbols <= condition.free_symbols:
+            named.setdefault(expr, name)
+    return {name: str(expr) for expr, name in named.items()}
+
+
+def _pending_message() -> Any:
+    """The message of the `torch._check` being run. Wrapping that would slow eager code down."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not is_user_file(frame.f_code.co_filename):
+        if frame.f_code is _CHECK_WITH:
+            return frame.f_locals["message"]
+        frame = frame.f_back
+    return None
+
+
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError("this value is not known while tracing")
+
+
+class _NoOps(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {})) if func.namespace == "prim" else _refuse()
+
+
+def evaluate_message(message: Any, shape_env: ShapeEnv) -> Check:
+    """Call a lazy message now, in such a way that it can add no op, guard or symbol."""
+    if not callable(message):
+        return {"message": message} if isinstance(message, str) else {}
+    blocked = ("evaluate_sym_node", "guard_or_defer_runtime_assert")
+    vars(shape_env).update(dict.fromkeys(blocked, _refuse))
+    try:
+        with torch._C.DisableTorchFunction(), disable_proxy_modes_tracing(), _NoOps():
+            text = str(message())
+    except Exception:  # it needs real values, so the source line has to speak for it
+        return {}
+    finally:
+        for name in blocked:
+            delattr(shape_env, name)
+    constants = getattr(getattr(message, "__code__", None), "co_consts", ())
+    return {"message": text, "symbolic": text not in constants}

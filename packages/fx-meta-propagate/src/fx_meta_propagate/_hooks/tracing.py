@@ -1,0 +1,142 @@
+"""Record each node's place while export traces a model."""
+
+import copy
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch.fx.traceback as fx_traceback
+from torch.fx import Graph, Node
+
+from .. import _keys
+from .._inherit import Meta, place_of
+from .._module_stacks import Stack
+from . import frames
+
+
+@dataclass
+class Export:
+    """The state of the export in progress."""
+
+    #: The tracer of the main graph. Each cond or loop body has another.
+    tracer: Any = None
+    #: The annotation around the running module call, which an Interpreter in it would hide.
+    annotation: dict[str, Any] = field(default_factory=dict)
+    nodes_by_name: dict[Graph, dict[str, Node]] = field(default_factory=dict)
+
+    @property
+    def in_python(self) -> bool:
+        """Whether the model's Python is running. A graph being retraced has only a wrapper."""
+        return self.tracer is not None and len(self.tracer.module_stack) > 1
+
+
+current: ContextVar[Export | None] = ContextVar("export", default=None)
+
+
+def export(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    token = current.set(Export())
+    meta = fx_traceback.get_current_meta()
+    try:
+        with fx_traceback.preserve_node_meta():
+            if "custom" in meta:  # some versions of annotate() edit the caller's dict in place
+                meta["custom"] = dict(meta["custom"])
+            return original(*args, **kwargs)
+    finally:
+        current.reset(token)
+
+
+def call_module(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    state, meta = current.get(), fx_traceback.get_current_meta()
+    if state is None or "from_node" in meta:  # the latter: inside an Interpreter already
+        return original(*args, **kwargs)
+    outer, state.annotation = state.annotation, dict(meta.get("custom", ()))
+    try:
+        return original(*args, **kwargs)
+    finally:
+        state.annotation = outer
+
+
+def create_node(original: Callable[..., Node], tracer: Any, /, *args: Any, **kwargs: Any) -> Node:
+    state = current.get()
+    if state is None:
+        return original(tracer, *args, **kwargs)
+    state.tracer = state.tracer or tracer
+    wants_trace, tracer.record_stack_traces = tracer.record_stack_traces, False
+    try:
+        node = original(tracer, *args, **kwargs)
+    finally:
+        tracer.record_stack_traces = wants_trace
+    if node.op in ("placeholder", "output"):
+        # Re-export fails if an input's old annotation differs from the one around the new export.
+        node.meta.pop("custom", None)
+        return node
+    complete(node.meta, state, frames.walk(export.__code__))
+    if not wants_trace:
+        node.meta.pop("stack_trace", None)
+    if state.in_python:
+        node.meta["nn_module_stack"] = (
+            _named_types(tracer.module_stack)
+            if tracer is state.tracer
+            else module_stack(state, node.meta["nn_module_stack"])
+        )
+    return node
+
+
+def complete(meta: dict[str, Any], state: Export, stack: frames.Stack) -> None:
+    """Add what the Python stack knows to `meta`, which holds what a running graph knows."""
+    if stack.generated and (node := frames.running_node(stack.generated, state.nodes_by_name)):
+        _adopt(meta, node.meta)
+    outside, known = frames.format_frames(stack.outside), meta.get("stack_trace", "")
+    if known.startswith(outside.strip()):
+        outside = ""
+    if outside or stack.inside:
+        known = known and f"  {known.strip()}\n"
+        meta["stack_trace"] = (outside + known + frames.format_frames(stack.inside)).strip()
+    if state.annotation:
+        meta["custom"] = {**state.annotation, **meta.get("custom", {})}
+
+
+def _adopt(meta: dict[str, Any], inner: Meta) -> None:
+    """Take over from a node whose generated code is being traced. Its modules are not ours."""
+    annotation = {**meta.get("custom", {}), **(inner.get("custom") or {})}
+    adopted = place_of(inner) | {k: copy.copy(inner[k]) for k in _keys.unknown_to_torch() if k in inner}
+    adopted.pop("nn_module_stack", None)
+    meta.update(adopted, custom=annotation)
+
+
+def module_stack(state: Export, inner: Stack) -> Stack:
+    """The running modules, then those of `inner`, in the form that the finished graph has.
+
+    `inner` comes from a cond or loop body. Dynamo traced that on its own, and keyed modules by id.
+    """
+    from torch.export._trace import _fixup_key, _strip_root
+
+    root = state.tracer
+    stack = dict(root.module_stack)
+    for key, (path, type_) in inner.items():
+        module_id, at, call = key.partition("@")
+        if module_id.isdigit():
+            paths = root.module_id_cache.get(int(module_id)) or [
+                path for proxy, path in root.proxy_paths.items() if id(proxy) == int(module_id)
+            ]
+            stack.update({path + at + call: (path, type_) for path in paths[:1]})
+        elif (full := f"_export_root.{_strip_root(path)}") in root.submodule_paths.values():
+            stack.setdefault(full + at + call, (full, type_))
+    return _named_types({_fixup_key(k): (_strip_root(p), t) for k, (p, t) in stack.items()})
+
+
+def _named_types(stack: Stack) -> Stack:
+    return {
+        key: (path, f"{type_.__module__}.{type_.__qualname__}" if isinstance(type_, type) else type_)
+        for key, (path, type_) in stack.items()
+    }
+
+
+def drop_foreign_keys(meta: dict[str, Any]) -> None:
+    """During export, `torch.compiler.disable` annotates what it wraps, torch's tracer included."""
+    if "custom" in meta:
+        annotation = meta.pop("custom") or {}
+        kept = {k: v for k, v in annotation.items() if not str(k).startswith("_torchdynamo_")}
+        if kept:
+            meta["custom"] = kept
