@@ -1,10 +1,12 @@
 """Test whether a pass keeps metadata: stamp each node, run the pass, and read the stamps back."""
 
 import copy
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node, map_arg
 from torch.nn import Module
@@ -106,6 +108,14 @@ def _stamp_of(node: Node) -> int | None:
     return line[1] if line and line[0] == _FILE else None
 
 
+def _serves(node: Node, stamp: int | None, source: _Stamped) -> bool:
+    """A getitem may bear the stamp of the op that it unpacks, and a scalar that of its assert."""
+    if node.target is operator.getitem:
+        return stamp in map(_stamp_of, node.all_input_nodes)
+    is_scalar = isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
+    return is_scalar and source.target is torch.ops.aten._assert_scalar.default
+
+
 class _Judge:
     """Knows the program as it was, and which stamps each node of the result may bear."""
 
@@ -205,7 +215,7 @@ class _Judge:
         wrong, detail = [], ""
         if source is None and meta.get("stack_trace"):
             wrong, detail = ["stack_trace"], "no node had this trace"
-        elif source and allowed and stamp not in allowed:
+        elif source and allowed and stamp not in allowed and not _serves(node, stamp, source):
             expected = " or ".join(self.old[other].name for other in sorted(allowed)[-3:])
             wrong, detail = ["stack_trace"], f"labelled as {source.name}, but stands for {expected}"
         elif source:

@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from torch.fx import Node
 from torch.fx.traceback import NodeSource, NodeSourceAction
 
 from . import _keys
-from ._graphs import is_operation
+from ._graphs import called_graph, is_operation
 from ._origin import module_path, source_line
 
 Meta = Mapping[str, Any]
@@ -117,6 +118,11 @@ def fill_from_neighbours(bare: Sequence[Node], withheld: Collection[str] = ()) -
 def _fill_from_first(node: Node, neighbours: Iterable[Node], withheld: Collection[str]) -> None:
     if source_line(node.meta):
         return
-    if source := next(filter(has_place, neighbours), None):
-        # A registered key is a fact about one node, which a mere neighbour doesn't share.
-        fill(node, {key: source.meta.get(key) for key in _keys.PLACE if key in source.meta}, withheld)
+    bodies = ((body.nodes if (body := called_graph(n)) else [n]) for n in neighbours)
+    if source := next(filter(has_place, chain.from_iterable(bodies)), None):
+        place_like(node, source, withheld)
+
+
+def place_like(node: Node, neighbour: Node, withheld: Collection[str] = ()) -> None:
+    # A registered key is a fact about one node, which a mere neighbour doesn't share.
+    fill(node, {key: neighbour.meta[key] for key in _keys.PLACE if neighbour.meta.get(key)}, withheld)

@@ -56,8 +56,6 @@ def compose(text: str, check: Check, place: Origin) -> str:
     composed = (headline or stock or "Runtime assertion failed") + describe(place)
     if headline and stock:
         composed += f"\n  {stock}"
-    if variables := check.get("variables"):
-        composed += "\n  where " + ", ".join(f"{n} is {e}" for n, e in variables.items())
     return composed
 
 

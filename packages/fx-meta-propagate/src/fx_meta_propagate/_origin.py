@@ -99,5 +99,6 @@ def module_path(meta: Mapping[str, Any]) -> str:
     path = str(next(reversed(stack.values()))[0])
     if path.startswith("_empty_nn_module_stack"):
         return ""
-    # Dynamo names a module by the expression that reached it: L['self'].layers[0].
-    return re.sub(r"^L\['self'\]\.?", "", path)
+    # Dynamo names a module by the expression that reached it. The root is `self`, or `fn` where
+    # torch.compile has wrapped it.
+    return re.sub(r"^(?:L\['(?:self|fn)'\]\.?|[LG]\['(\w+)'\])", r"\1", path)

@@ -1,12 +1,16 @@
 """Work out which nodes of a graph each new node replaces."""
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from torch.fx import Graph, Node
 
-from ._graphs import Program, graphs, is_operation
+from ._graphs import Program, graphs, is_operation, target_name
 from ._hooks.edits import listening
+
+
+_UNPACKING = re.compile(r"(aten\.)?(getitem|slice|select|narrow|split|split_with_sizes|chunk|unbind)\b")
 
 
 class Rewrite:
@@ -18,7 +22,8 @@ class Rewrite:
         self.duplicates: dict[Node, Node] = {}
         self._inputs_before = {node: node.all_input_nodes for node in graph.nodes}
         self._inputs_when_erased: dict[Node, list[Node]] = {}
-        self._stands_for: dict[Node, Node] = {}  # a new node, and the node whose uses it took
+        # A new node, and the nodes whose uses it took. The nodes of one group share the dict.
+        self._stands_for: dict[Node, dict[Node, None]] = {}
         self._replaced: set[Node] = set()
 
     def replaced(self, old: Node, new: Node) -> None:
@@ -33,12 +38,34 @@ class Rewrite:
 
     def _claim(self, old: Node, new: Node) -> None:
         """`new`, and the new nodes that feed it, were made to replace `old`."""
-        stack = [new]
+        whole = new
+        while whole not in self._stands_for and whole.all_input_nodes and _unpacks(whole):
+            whole = whole.all_input_nodes[0]
+        group = self._stands_for.get(whole)
+        # A node that old's own input was replaced by is a step before `old`, not a share of it.
+        if group and old not in group and self._is_beside(old, whole, group):
+            if len(group) == 1:
+                group = self._regroup(whole, group, dict(group))
+            group[old] = None
+        self._regroup(new, None, {old: None})
+
+    def _is_beside(self, old: Node, whole: Node, group: dict[Node, None]) -> bool:
+        """Whether `whole` computes `old` along with `group`, as when two layers become one."""
+        earlier = (n in group or self._stands_for.get(n) is group for n in old.all_input_nodes)
+        return old is not whole and not any(earlier)
+
+    def _regroup(
+        self, last: Node, was: dict[Node, None] | None, group: dict[Node, None]
+    ) -> dict[Node, None]:
+        """Move `last`, and the new nodes of its group that feed it, into `group`."""
+        stack = [last]
         while stack:
             node = stack.pop()
-            if node is not old and node not in self._inputs_before and node not in self._stands_for:
-                self._stands_for[node] = old
+            is_new = node not in self._inputs_before and node not in group
+            if is_new and self._stands_for.get(node) is was:
+                self._stands_for[node] = group
                 stack += node.all_input_nodes
+        return group
 
     def new_nodes(self) -> list[Node]:
         return [n for n in self.graph.nodes if n not in self._inputs_before and is_operation(n)]
@@ -47,15 +74,15 @@ class Rewrite:
         """Each group of new nodes, with the old nodes that it replaces, the last of these first."""
         present = dict.fromkeys(self.graph.nodes)
         self._claim_rewired_inputs(present)
-        groups: dict[Node, list[Node]] = {}
-        for node, old in self._stands_for.items():
+        groups: dict[int, list[Node]] = {}
+        for node, group in self._stands_for.items():
             if node in present:
-                groups.setdefault(old, []).append(node)
+                groups.setdefault(id(group), []).append(node)
         gone = self._gone(present) if groups else set()
-        for old, group in groups.items():
-            # If `old` lives on, the group was inserted after it and replaces nothing.
-            if old in gone:
-                yield group, self._old_nodes_behind(old, gone)
+        for members in groups.values():
+            # If the old node lives on, the group was inserted after it and replaces nothing.
+            if last := [old for old in self._stands_for[members[0]] if old in gone]:
+                yield members, self._nodes_behind(last, gone)
 
     def _claim_rewired_inputs(self, present: dict[Node, None]) -> None:
         """Assigning to `node.args` calls no hook, so compare the inputs with what they were."""
@@ -82,19 +109,22 @@ class Rewrite:
                 gone.add(node)
         return gone
 
-    def _old_nodes_behind(self, last: Node, gone: set[Node]) -> list[Node]:
-        queue, seen = [last], {last}
+    def _nodes_behind(self, queue: list[Node], gone: set[Node]) -> list[Node]:
+        """Extend `queue` with the nodes that went with them, and have no replacement of their own."""
+        seen = set(queue)
         for node in queue:
-            inputs = self._inputs_when_erased.get(node)
-            if inputs is None:
-                inputs = node.all_input_nodes
-            # A node made and erased within the block leads on to the one that it replaced.
-            earlier = [self._stands_for[node]] if node in self._stands_for else []
-            for other in (*earlier, *inputs):
+            inputs = self._inputs_when_erased.get(node) or node.all_input_nodes
+            # A node made and erased within the block leads on to those that it replaced.
+            earlier = self._stands_for.get(node, ())
+            for other in (*earlier, *(n for n in inputs if n not in self._replaced)):
                 if other in gone and other not in seen:
                     seen.add(other)
                     queue.append(other)
         return queue
+
+
+def _unpacks(node: Node) -> bool:
+    return bool(_UNPACKING.match(target_name(node)))
 
 
 @contextmanager

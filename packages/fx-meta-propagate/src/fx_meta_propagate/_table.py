@@ -9,11 +9,11 @@ def printable(text: object) -> str:
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """Aligned columns. Those that start with a number are aligned to the right."""
-    cells = [list(header), *([printable(cell) for cell in row] for row in rows)]
+    """Aligned columns, with counts and percentages to the right."""
     columns = []
-    for column in zip(*cells, strict=True):
-        width = max(map(len, column))
-        numeric = all(cell.rstrip("%").isdigit() for cell in column[1:])
-        columns.append([cell.rjust(width) if numeric else cell.ljust(width) for cell in column])
+    for title, *values in zip(header, *rows, strict=True):
+        cells = [printable(cell) for cell in (title, *values)]
+        width = max(map(len, cells))
+        numeric = all(isinstance(value, int) or str(value).endswith("%") for value in values)
+        columns.append([cell.rjust(width) if numeric else cell.ljust(width) for cell in cells])
     return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))

@@ -22,6 +22,7 @@ _copied_keys: list[str] = []  # those that we added to torch's list
 
 # These describe one node's value, and would be false on any other.
 _COMPUTED_KEYS = ("val", "example_value", "tensor_meta", "unbacked_bindings")
+_CO_VARARGS = 0x04
 
 
 def autoload() -> None:
@@ -135,8 +136,8 @@ def _apply(module: str, hook: Hook) -> None:
             function = function.__wrapped__
         # Another library's wrapper may hide the signature behind *args.
         code, expected = function.__code__, tuple(parameters.split())
-        found = code.co_varnames[: min(code.co_argcount, len(expected))]
-        if found != expected and "args" not in code.co_varnames[code.co_argcount :][:1]:
+        found = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        if found[: len(expected)] != expected and not code.co_flags & _CO_VARARGS:
             raise TypeError(f"its parameters are {found}, not {expected}")
     if handler:
         _patches.append(_Patch(f"{module}.{path}", owner, name, handler))

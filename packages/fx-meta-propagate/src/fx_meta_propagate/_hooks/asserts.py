@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, canonicalize_bool_ex
 
 from .. import _keys
 from .._graphs import graphs, regenerate
-from .._inherit import Meta, move_to, place_of
+from .._inherit import Meta, move_to
 from .._message import compose, condition_of, headline_of
 from .._module_stacks import reseat
 from .._origin import origin, source_line
@@ -43,7 +43,12 @@ def insert(
     in_graph.pop(None, None)
 
     replaces: dict[Node, Node] = {}
-    with listening(graph, lambda was, now: replaces.setdefault(now, was), lambda _: None):  # type: ignore[arg-type]
+
+    def replaced(was: Node, now: Node) -> None:
+        if source_line(was.meta):
+            replaces.setdefault(now, was)
+
+    with listening(graph, replaced, lambda _: None):
         original(gm, shape_env, name, export, **kwargs)
 
     recorded = requests(shape_env)
@@ -52,9 +57,8 @@ def insert(
     for node in reversed(graph.nodes):  # so that a node's users have their place before it
         if node.target is ASSERT or (node.users and for_asserts.issuperset(node.users)):
             for_asserts.add(node)
-        if node.meta.pop(_OWN, False):
-            _add_recorded_check(node, recorded)
-        elif node not in old and node.op in ("call_function", "call_method"):
+        is_own_check = node.meta.pop(_OWN, False)
+        if node not in old and not is_own_check and node.op in ("call_function", "call_method"):
             hoisted.add(node)
             user = min(node.users, key=position.__getitem__, default=None)
             if node.target is ASSERT:
@@ -90,44 +94,29 @@ def _keep_own_message(node: Node) -> None:
         node.meta[_keys.CHECK] = {**check, "message": headline}
 
 
-def _add_recorded_check(node: Node, recorded: Mapping[Any, Meta]) -> None:
-    """A check that Dynamo put in the graph has its place, but the record has its variables."""
-    request = recorded.get(_condition(node))
-    if request and source_line(request) == source_line(node.meta):
-        node.meta[_keys.CHECK] = (request[_keys.CHECK] or {}) | node.meta.get(_keys.CHECK, {})
-
-
 def _place_assert(node: Node, in_graph: Mapping[Any, Meta], recorded: Mapping[Any, Meta]) -> None:
     # Once the ShapeEnv has learnt that u0 == 5, the operand is plain True: only the text tells.
     condition = _condition(node)
-    request = recorded.get(condition_of(_text(node))) or recorded.get(condition)
-    asker = in_graph.get(condition) or request
+    text = condition_of(_text(node))
+    asker = in_graph.get(condition) or recorded.get(text) or recorded.get(condition)
     if asker is None:  # torch's guess, the node that defines the symbol, has to do
         node.meta[_keys.INFERRED] = True
         return
-    place = place_of(asker)
-    if asker is request and not _same_form(place, node.meta):
-        del place["nn_module_stack"]
-    move_to(node, place)
+    _move(node, asker)
     node.meta.update({key: asker[key] for key in (*_keys.LINEAGE, _keys.CHECK) if asker.get(key)})
-    if "nn_module_stack" not in asker and "example_value" in node.args[0].meta:  # type: ignore[union-attr]
-        node.meta.pop("nn_module_stack", None)  # Dynamo gives the root module no entry
-    _add_recorded_check(node, recorded)
-
-
-def _same_form(place: Meta, meta: Meta) -> bool:
-    """Dynamo's stacks hold classes, and can't go into a graph whose stacks hold their names."""
-    theirs, ours = (list((m.get("nn_module_stack") or {}).values()) for m in (place, meta))
-    return not (theirs and ours) or isinstance(theirs[-1][1], str) or not isinstance(ours[-1][1], str)
 
 
 def _place_scalar(node: Node, source: Node | None, replaced: Node | None) -> None:
     if source is not None and source_line(source.meta):
-        if "nn_module_stack" not in source.meta:
-            node.meta.pop("nn_module_stack", None)
-        move_to(node, source.meta)
+        _move(node, source.meta)
     if replaced is not None:
         node.meta.update({key: replaced.meta[key] for key in _keys.LINEAGE if key in replaced.meta})
+
+
+def _move(node: Node, meta: Meta) -> None:
+    if "example_value" in node.meta:  # Dynamo leaves out the root module, whereas export needs it
+        node.meta.pop("nn_module_stack", None)
+    move_to(node, meta)
 
 
 def insert_dtype_asserts(original: Callable[..., None], gm: GraphModule) -> None:
@@ -138,12 +127,12 @@ def insert_dtype_asserts(original: Callable[..., None], gm: GraphModule) -> None
             move_to(node, node.next.meta)  # the conversion that relies on it
 
 
-def finish_export(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def finish_export(original: Callable[..., Any], *, mod: torch.nn.Module, **kwargs: Any) -> Any:
     """Write the messages last, when the modules have their final names."""
-    artifact = original(*args, **kwargs)
+    artifact = original(mod=mod, **kwargs)
+    drop_foreign_keys(mod)
+    drop_foreign_keys(artifact.gm)
     for graph in graphs(artifact.gm):
-        for node in graph.nodes:
-            drop_foreign_keys(node.meta)
         asserts = graph.find_nodes(op="call_function", target=ASSERT)
         for node in asserts:
             if len(node.args) == 2 and (place := origin(node)):

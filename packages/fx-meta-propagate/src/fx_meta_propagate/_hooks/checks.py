@@ -23,13 +23,15 @@ from . import frames, tracing
 
 _CHECK_WITH = torch._check_with.__code__
 
-# The values hold no node or tensor, which would lead back to the ShapeEnv and keep it alive.
-_requests: weakref.WeakKeyDictionary[ShapeEnv, dict[Any, Meta]] = weakref.WeakKeyDictionary()
+# torch.compile has no end at which to drop these. The values hold no node or tensor, which would
+# lead back to the ShapeEnv and keep it alive.
+_compiling: weakref.WeakKeyDictionary[ShapeEnv, dict[Any, Meta]] = weakref.WeakKeyDictionary()
 
 
-def requests(shape_env: ShapeEnv) -> Mapping[Any, Meta]:
+def requests(shape_env: ShapeEnv) -> dict[Any, Meta]:
     """The metadata of whoever first asked for a condition, by canonical expression and by text."""
-    return _requests.get(shape_env, {})
+    state = tracing.current.get()
+    return (_compiling if state is None else state.requests).setdefault(shape_env, {})
 
 
 def defer(
@@ -57,7 +59,7 @@ def narrow(
 
 
 def _record(shape_env: ShapeEnv, condition: Any) -> None:
-    table = _requests.setdefault(shape_env, {})
+    table = requests(shape_env)
     canonical = canonicalize_bool_expr(condition)
     request = table.get(canonical) or _asker(shape_env, condition)
     if source_line(request):
@@ -70,43 +72,47 @@ def _asker(shape_env: ShapeEnv, condition: Any) -> Meta:
     known = node.meta if node is not None else fx_traceback.get_current_meta()
     request = place_of(known)
     state = tracing.current.get()
-    if state is None:  # torch.compile or a decomposition: the running node says it all
-        return request | {_keys.CHECK: known.get(_keys.CHECK)}
+    if state is None:  # torch.compile, whose messages stay as they are
+        return request if torch.compiler.is_compiling() else {}
 
     stack = frames.walk(tracing.export.__code__)
     tracing.complete(request, state, stack)
     if state.in_python:
         request["nn_module_stack"] = tracing.module_stack(state, request.get("nn_module_stack", {}))
+    elif node is not None:
+        state.from_dynamo.append(request)
     check: Check = {**(request.get(_keys.CHECK) or known.get(_keys.CHECK) or {})}
     if "message" not in check:
         check |= evaluate_message(_pending_message(), shape_env)
-    if "symbols" not in check:
+    # A retraced check keeps its names. A bound that follows from it may have fewer symbols.
+    if len(check.get("symbols", ())) != len(condition.free_symbols):
         if node is not None:
             from .dynamo import local_values
 
             values = local_values()
         else:
             values = _locals_at(stack.inside or stack.outside)
-        check["symbols"] = sorted(map(str, condition.free_symbols), key=symbol_order)
-        check["variables"] = _variables(values, condition, _statement(request))
-    return request | {_keys.CHECK: check}
+        filename, lineno, _ = source_line(request) or ("", 0, "")
+        check |= name_symbols(condition, values, filename, lineno)
+    request[_keys.CHECK] = check
+    return request
 
 
 def _locals_at(stack: list[FrameType]) -> Mapping[str, Any]:
     return next((f.f_locals for f in reversed(stack) if is_user_file(f.f_code.co_filename)), {})
 
 
-def _statement(request: Meta) -> str:
-    """The source of the check, with the lines over which its brackets stay open."""
-    filename, lineno, text = source_line(request) or ("", 0, "")
+def _statement(filename: str, lineno: int) -> str:
+    """A line, and those over which its brackets stay open."""
+    text = linecache.getline(filename, lineno)
     while text.count("(") > text.count(")") and (more := linecache.getline(filename, lineno + 1)):
         text, lineno = text + more, lineno + 1
     return text
 
 
-def _variables(values: Mapping[str, Any], condition: Any, statement: str) -> dict[str, str]:
-    """The user's names for the symbols of `condition`, preferring those in `statement`."""
-    words = set(re.findall(r"\w+", statement))
+def name_symbols(condition: Any, values: Mapping[str, Any], filename: str, lineno: int) -> Check:
+    """Find the symbols of `condition` among local `values`, preferring the names on that line."""
+    words = set(re.findall(r"\w+", _statement(filename, lineno)))
     scalars, sizes = [], []
     for name, value in values.items():
         if isinstance(value, torch.SymInt | torch.SymFloat):
@@ -120,7 +126,10 @@ def _variables(values: Mapping[str, Any], condition: Any, statement: str) -> dic
     for name, expr in (*written, *sizes, *elsewhere):
         if expr.free_symbols and expr.free_symbols <= condition.free_symbols:
             named.setdefault(expr, name)
-    return {name: str(expr) for expr, name in named.items()}
+    return {
+        "symbols": sorted(map(str, condition.free_symbols), key=symbol_order),
+        "variables": {name: str(expr) for expr, name in named.items()},
+    }
 
 
 def _pending_message() -> Any:

@@ -1,6 +1,5 @@
 """What Dynamo knows about the line that it is tracing."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from types import CellType, FunctionType
 from typing import Any
@@ -15,12 +14,13 @@ from torch._dynamo.variables import (
     SymNodeVariable,
     TensorVariable,
 )
+from torch._dynamo.variables.lists import BaseListVariable
 from torch.fx import Node
 
 from .. import _keys
 from .._origin import is_user_file
 from . import frames, tracing
-from .checks import evaluate_message
+from .checks import evaluate_message, name_symbols
 
 # The position of the message among the arguments. It follows the condition.
 _MESSAGE_AT = {
@@ -64,9 +64,11 @@ def call(
     fails_now = condition is None or (
         condition.is_python_constant() and condition.as_python_constant() is False
     )
-    if message is None or fails_now or self.value is not getattr(torch, name, None):
+    if fails_now or self.value is not getattr(torch, name, None):
         return original(self, tx, args, kwargs)
-    check = evaluate_message(_value(tx, message), tx.output.shape_env)
+    check = {} if message is None else evaluate_message(_message(tx, message), tx.output.shape_env)
+    if isinstance(value := _value(tx, condition), torch.SymBool | torch.SymInt):
+        check |= name_symbols(value.node.expr, local_values(), tx.f_code.co_filename, tx.lineno)
     others = {key: value for key, value in kwargs.items() if key != "message"}
     if name == "_check_with":  # its message has no default
         others["message"] = torch._dynamo.variables.ConstantVariable.create(None)
@@ -81,15 +83,11 @@ def call(
 def local_values() -> dict[str, Any]:
     """The local variables of the function that Dynamo is tracing."""
     tx = InstructionTranslator.current_tx().output.current_tx
-    return {
-        name: _value(tx, variable)
-        for name, variable in tx.symbolic_locals.items()
-        if not issubclass(type(variable), NestedUserFunctionVariable)
-    }
+    return {name: _value(tx, variable) for name, variable in tx.symbolic_locals.items()}
 
 
 class _Unknown:
-    """Stands for a value that exists only at run time."""
+    """Stands for a value that Dynamo holds in a form of its own."""
 
     def __repr__(self) -> str:
         return "?"
@@ -98,29 +96,30 @@ class _Unknown:
 def _value(tx: Any, variable: Any) -> Any:
     """What `variable` stands for, found without making Dynamo guard on it or lift it."""
     if issubclass(type(variable), LazyVariableTracker):  # isinstance() would realize it
-        if not variable.is_realized():
-            return variable.peek_value()
-        variable = variable.unwrap()
+        return _value(tx, variable.unwrap()) if variable.is_realized() else variable.peek_value()
     if isinstance(variable, CellVariable):
         effects = tx.output.side_effects
-        if variable.pre_existing_contents is None and not effects.has_pending_mutation(variable):
-            return _Unknown()
-        return _value(tx, effects.load_cell(variable))
+        assigned = effects.has_pending_mutation_of_attr(variable, "cell_contents")
+        if assigned or variable.pre_existing_contents is not None:
+            return _value(tx, effects.load_cell(variable))
     if isinstance(variable, SymNodeVariable):
         return variable.sym_num
     if isinstance(variable, TensorVariable):
         return variable.as_proxy().node.meta.get("example_value")
-    if isinstance(variable, NestedUserFunctionVariable):
-        return _function(tx, variable)
-    with contextlib.suppress(NotImplementedError):
-        return variable.as_python_constant()
-    return getattr(variable, "value", _Unknown())
+    if isinstance(variable, BaseListVariable):
+        items = [_value(tx, item) for item in variable.items]
+        return items if variable.python_type() is list else tuple(items)
+    held = vars(variable)
+    return held.get("value", held.get("fn", _Unknown()))
 
 
-def _function(tx: Any, variable: Any) -> FunctionType:
-    def values(group: Any) -> list[Any]:
-        return [] if group is None else [_value(tx, item) for item in group.items]
-
-    cells = tuple(map(CellType, values(variable.closure)))
-    defaults = tuple(values(variable.defaults))
+def _message(tx: Any, variable: Any) -> Any:
+    """Like `_value`, and makes a lambda of the traced code into a function that can be called."""
+    if not issubclass(type(variable), NestedUserFunctionVariable):
+        return _value(tx, variable)
+    defaults, closure = (
+        () if group is None else _value(tx, group)
+        for group in (variable.defaults, variable.closure)
+    )
+    cells = tuple(map(CellType, closure))
     return FunctionType(variable.get_code(), variable.f_globals, None, defaults, cells)

@@ -1,7 +1,6 @@
 """Add the actual values to an assert that fails in `ExportedProgram.module()`."""
 
 import functools
-import os
 import re
 import sys
 import traceback
@@ -19,24 +18,53 @@ from .._origin import origin
 from .frames import running_node
 
 _ASSERT = torch.ops.aten._assert_scalar.default
+# These have no room for a place in their own message.
+_TENSOR_ASSERTS = (
+    torch.ops.aten._assert_async.default,
+    torch.ops.aten._assert_async.msg,
+    torch.ops.aten._assert_tensor_metadata.default,
+)
 _SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
-_PLUMBING = (os.path.dirname(__file__), torch._ops.__file__)  # between an op and its caller
 _FREED = re.compile(r";  ((?:\w+ = )+)None\n")
 
 
 def module(original: Callable[..., GraphModule], /, *args: Any, **kwargs: Any) -> GraphModule:
-    """Generated code clears a variable after its last use, which is before the assert."""
     gm = original(*args, **kwargs)
+    has_asserts = False
     for graph in graphs(gm):
-        asserts = graph.find_nodes(op="call_function", target=_ASSERT)
+        find = functools.partial(graph.find_nodes, op="call_function")
+        asserts = find(target=_ASSERT)
+        has_asserts |= bool(asserts) or any(find(target=op) for op in _TENSOR_ASSERTS)
         if asserts and graph._codegen._body_transformer is None:
             names = {operand.name for node in asserts for operand in _operands(node)}
             graph._codegen._body_transformer = functools.partial(_keep_variables, names)
             regenerate(graph)
+    if has_asserts:
+        gm.register_forward_hook(_explain_failure, always_call=True)
     return gm
 
 
+def _explain_failure(gm: GraphModule, args: Any, result: Any) -> None:
+    """A forward hook. When forward raises, torch calls it while handling the exception."""
+    if result is not None or torch.compiler.is_compiling():
+        return
+    error = sys.exception()
+    if not isinstance(error, RuntimeError) or not error.args:
+        return
+    text = str(error.args[0])
+    for frame, lineno in traceback.walk_tb(error.__traceback__):
+        node = running_node(frame, lineno, {})
+        if node is None or (place := origin(node)) is None:
+            continue
+        if node.target is _ASSERT and node.args[1:] == (text,):
+            error.args = (_add_values(text, node, frame),)
+        elif node.target in _TENSOR_ASSERTS and describe(place) not in text:
+            error.args = (text + describe(place),)
+
+
 def _keep_variables(names: set[str], body: list[str]) -> list[str]:
+    """Generated code clears a variable after its last use, which is before the assert fails."""
+
     def edit(piece: str) -> str:
         if not (match := _FREED.fullmatch(piece)):
             return piece
@@ -70,7 +98,7 @@ def _label(node: Node) -> str:
     return node.name if node.op == "placeholder" else _symbol(node)
 
 
-def _explain_scalar(text: str, node: Node, frame: FrameType) -> str:
+def _add_values(text: str, node: Node, frame: FrameType) -> str:
     check: Check = node.meta.get(_keys.CHECK) or {}
     operands = sorted(_operands(node), key=lambda operand: symbol_order(_symbol(operand)))
     then, now = check.get("symbols", []), [_symbol(operand) for operand in operands]
@@ -85,30 +113,3 @@ def _explain_scalar(text: str, node: Node, frame: FrameType) -> str:
             if symbol not in check.get("variables", {}).values():
                 unnamed[_label(operand)] = value
     return with_values(text, check, values, unnamed)
-
-
-def _explain_tensor(text: str, node: Node, frame: FrameType) -> str:
-    # Only export sets torch_fn. The graphs of torch.compile keep their messages as they are.
-    place = origin(node) if "torch_fn" in node.meta else None
-    return text + describe(place) if place else text
-
-
-def _explaining(
-    explain: Callable[[str, Node, FrameType], str],
-    original: Callable[..., Any],
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    try:
-        return original(*args, **kwargs)
-    except RuntimeError as error:
-        callers = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        frame = next((f for f in callers if not f.f_code.co_filename.startswith(_PLUMBING)), None)
-        if error.args and frame and (node := running_node(frame, {})):
-            error.args = (explain(str(error.args[0]), node, frame), *error.args[1:])
-        raise
-
-
-scalar_assert = functools.partial(_explaining, _explain_scalar)
-tensor_assert = functools.partial(_explaining, _explain_tensor)

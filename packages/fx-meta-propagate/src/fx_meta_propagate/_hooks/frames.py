@@ -60,6 +60,8 @@ def walk(stop: CodeType | None) -> Stack:
 def _role(filename: str, function: str) -> str | None:
     if filename.startswith(_GENERATED):
         return "generated"
+    if filename == "<string>" and function in ("<lambda>", "_"):  # torch's glue and input guards
+        return None
     if function in _DISPATCH or filename.endswith(_DYNAMO):
         return "implementation"
     if is_user_file(filename) or (function == "forward" and _LAYERS.search(filename)):
@@ -76,12 +78,12 @@ def format_frames(frames: list[FrameType]) -> str:
     return "".join(format_frame(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in frames)
 
 
-def running_node(frame: FrameType, index: dict[Graph, dict[str, Node]]) -> Node | None:
-    """The node that `frame` is at, if it runs generated code. `index` is a cache."""
+def running_node(frame: FrameType, lineno: int, index: dict[Graph, dict[str, Node]]) -> Node | None:
+    """The node on that line of `frame`, if it runs generated code. `index` is a cache."""
     if not frame.f_code.co_filename.startswith(_GENERATED):
         return None
     graph = getattr(frame.f_locals.get("self"), "graph", None)
-    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno, frame.f_globals)
+    line = linecache.getline(frame.f_code.co_filename, lineno, frame.f_globals)
     assigned = re.match(r"\s*(\w+)", line)
     if not isinstance(graph, Graph) or assigned is None:
         return None

@@ -12,9 +12,9 @@ from torch.fx.proxy import _COPY_META_FIELDS
 
 from .. import _keys
 from .._graphs import called_graph, graphs, is_operation, nodes
-from .._inherit import STEERING, agreed, fill, fill_from_neighbours, has_place, move_to, place_of
+from .._inherit import STEERING, agreed, fill, fill_from_neighbours, has_place, move_to, place_like
 from .._module_stacks import seat
-from .._origin import source_line
+from .._origin import origin, source_line
 from .._propagating import propagating, settle
 from .._rewrite import watching
 
@@ -37,8 +37,8 @@ def wrap_block(original: Original, node: Node, enter_block_node: Node, *args: An
         if new.op == "call_function" and not source_line(new.meta):
             if source_line(enter_block_node.meta):
                 move_to(new, enter_block_node.meta)
-            elif body and (first := next(filter(has_place, body.nodes), None)):
-                fill(new, place_of(first.meta))  # a decorator on the root's forward has no line
+            elif body and (first := next(filter(origin, body.nodes), None)):
+                place_like(new, first)  # a decorator on the root's forward has no line
         new = new.next
 
 
@@ -66,7 +66,7 @@ def _place_write_backs(graph: Graph) -> None:
         if isinstance(value, Node) and has_place(value) and "nn_module_stack" not in node.meta:
             line = source_line(node.meta)
             if line is None or line == source_line(value.meta):
-                fill(node, {k: value.meta[k] for k in _keys.PLACE if k in value.meta}, STEERING)
+                place_like(node, value, STEERING)
 
 
 def insert_copies(original: Original, gm: GraphModule, *args: Any, **kwargs: Any) -> None:
@@ -96,14 +96,22 @@ def label_backward(original: Original, fx_g: GraphModule) -> None:
             node.meta[_keys.INFERRED] = True
 
 
+def _result_of(node: Any) -> Any:
+    """What `node` returns if it calls a subgraph, and otherwise `node` itself."""
+    while isinstance(node, Node) and (body := called_graph(node)):
+        node = body.output_node().args[0]
+    return node
+
+
 def _place_subgraph_results(graph: Graph) -> None:
     """A getitem on the call of a subgraph belongs to the node that made that result."""
     for node in graph.find_nodes(op="call_function", target=operator.getitem):
+        if source_line(node.meta):
+            continue
         call, index = node.args
-        if not source_line(node.meta) and isinstance(call, Node) and (body := called_graph(call)):
-            results = body.output_node().args[0]
-            if isinstance(results, tuple | list) and isinstance(index, int):
-                move_to(node, getattr(results[index], "meta", {}))
+        results = _result_of(call)
+        if isinstance(results, tuple | list) and index in range(len(results)):
+            move_to(node, getattr(_result_of(results[index]), "meta", {}))
 
 
 def split_module(original: Original, /, *args: Any, **kwargs: Any) -> GraphModule:

@@ -10,10 +10,10 @@ HOOKS: dict[str, tuple[Hook, ...]] = {
     "torch.export._trace": (
         ("_non_strict_export", "", "tracing.export"),
         ("_strict_export", "", "tracing.export"),
-        ("_produce_aten_artifact", "", "asserts.finish_export"),
-        ("_fixup_key", "x", ""),
-        ("_strip_root", "x", ""),
+        ("_produce_aten_artifact", "gm mod", "asserts.finish_export"),
+        ("_normalize_nn_module_stack", "gm_torch_level root_cls", "tracing.name_modules"),
     ),
+    "torch.export.exported_program": (("_decompose_exported_program", "", "tracing.export"),),
     "torch.fx.experimental.proxy_tensor": (
         ("_ModuleStackTracer.create_node", "self", "tracing.create_node"),
         ("_ModuleStackTracer.call_module", "self", "tracing.call_module"),
@@ -38,9 +38,6 @@ HOOKS: dict[str, tuple[Hook, ...]] = {
     ),
     "torch.export._unlift": (
         ("_unlift_exported_program_lifted_states", "ep", "failure.module"),
-        ("torch.ops.aten._assert_scalar.default._op", "", "failure.scalar_assert"),
-        ("torch.ops.aten._assert_async.msg._op", "", "failure.tensor_assert"),
-        ("torch.ops.aten._assert_tensor_metadata.default._op", "", "failure.tensor_assert"),
         ("_insert_copy_for_mutations", "gm", "passes.insert_copies"),
     ),
     # Transformations

@@ -7,12 +7,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch.fx.traceback as fx_traceback
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
+from torch.nn import Module
 
 from .. import _keys
+from .._graphs import nodes
 from .._inherit import Meta, place_of
 from .._module_stacks import Stack
 from . import frames
+
+_ROOT = "_export_root"
 
 
 @dataclass
@@ -23,6 +27,10 @@ class Export:
     tracer: Any = None
     #: The annotation around the running module call, which an Interpreter in it would hide.
     annotation: dict[str, Any] = field(default_factory=dict)
+    #: Who asked for each runtime assert, by ShapeEnv.
+    requests: dict[Any, dict[Any, Meta]] = field(default_factory=dict)
+    #: Requests for asserts whose module stack is still in Dynamo's form.
+    from_dynamo: list[dict[str, Any]] = field(default_factory=list)
     nodes_by_name: dict[Graph, dict[str, Node]] = field(default_factory=dict)
 
     @property
@@ -85,7 +93,8 @@ def create_node(original: Callable[..., Node], tracer: Any, /, *args: Any, **kwa
 
 def complete(meta: dict[str, Any], state: Export, stack: frames.Stack) -> None:
     """Add what the Python stack knows to `meta`, which holds what a running graph knows."""
-    if stack.generated and (node := frames.running_node(stack.generated, state.nodes_by_name)):
+    frame = stack.generated
+    if frame and (node := frames.running_node(frame, frame.f_lineno, state.nodes_by_name)):
         _adopt(meta, node.meta)
     outside, known = frames.format_frames(stack.outside), meta.get("stack_trace", "")
     if known.startswith(outside.strip()):
@@ -110,8 +119,6 @@ def module_stack(state: Export, inner: Stack) -> Stack:
 
     `inner` comes from a cond or loop body. Dynamo traced that on its own, and keyed modules by id.
     """
-    from torch.export._trace import _fixup_key, _strip_root
-
     root = state.tracer
     stack = dict(root.module_stack)
     for key, (path, type_) in inner.items():
@@ -121,9 +128,33 @@ def module_stack(state: Export, inner: Stack) -> Stack:
                 path for proxy, path in root.proxy_paths.items() if id(proxy) == int(module_id)
             ]
             stack.update({path + at + call: (path, type_) for path in paths[:1]})
-        elif (full := f"_export_root.{_strip_root(path)}") in root.submodule_paths.values():
+        elif (full := f"{_ROOT}.{_strip_root(path)}") in root.submodule_paths.values():
             stack.setdefault(full + at + call, (full, type_))
-    return _named_types({_fixup_key(k): (_strip_root(p), t) for k, (p, t) in stack.items()})
+    return _named_types({"L__self__" + _strip_root(k): (_strip_root(p), t) for k, (p, t) in stack.items()})
+
+
+def _strip_root(path: str) -> str:
+    """Export traces the model as a child of a wrapper, under this name."""
+    return path.removeprefix(_ROOT).removeprefix(".")
+
+
+def name_modules(original: Callable[..., None], gm: GraphModule, root_cls: type) -> None:
+    """Strict export renames the modules of Dynamo's main graph. The rest must follow suit."""
+    original(gm, root_cls)
+    state = current.get()
+    if state is None:
+        return
+    entries: Stack = {}
+    for node in nodes(gm):
+        if stack := node.meta.get("nn_module_stack"):
+            node.meta["nn_module_stack"] = stack = _named_types(
+                {k: (_strip_root(p), t) for k, (p, t) in stack.items() if p != _ROOT}
+            )
+            entries |= stack
+    root = dict(list(entries.items())[:1])
+    for request in state.from_dynamo:
+        keys = request.get("nn_module_stack", ())
+        request["nn_module_stack"] = root | {key: entries[key] for key in keys if key in entries}
 
 
 def _named_types(stack: Stack) -> Stack:
@@ -133,10 +164,16 @@ def _named_types(stack: Stack) -> Stack:
     }
 
 
-def drop_foreign_keys(meta: dict[str, Any]) -> None:
-    """During export, `torch.compiler.disable` annotates what it wraps, torch's tracer included."""
-    if "custom" in meta:
-        annotation = meta.pop("custom") or {}
-        kept = {k: v for k, v in annotation.items() if not str(k).startswith("_torchdynamo_")}
-        if kept:
-            meta["custom"] = kept
+def drop_foreign_keys(module: Module) -> None:
+    """During export, `torch.compiler.disable` annotates what it wraps, torch's own code included.
+
+    Some versions write into the very dict of the node being retraced, which that node shares with
+    its copies. So the keys are deleted in place.
+    """
+    for gm in module.modules():
+        for node in gm.graph.nodes if isinstance(gm, GraphModule) else ():
+            annotation = node.meta.get("custom")
+            for key in [key for key in annotation or () if str(key).startswith("_torchdynamo_")]:
+                del annotation[key]
+            if not annotation:
+                node.meta.pop("custom", None)

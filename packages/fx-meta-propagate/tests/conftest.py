@@ -1,0 +1,75 @@
+import contextlib
+import io
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import fx_meta_propagate
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    yield
+    assert fx_meta_propagate.is_installed()
+
+
+@pytest.fixture
+def stock():
+    """A context manager in which torch runs without the hooks."""
+
+    @contextlib.contextmanager
+    def without_hooks():
+        fx_meta_propagate.uninstall()
+        try:
+            yield
+        finally:
+            fx_meta_propagate.install()
+
+    return without_hooks
+
+
+@pytest.fixture
+def operations():
+    """A function that lists the function and method calls of a program, subgraphs included."""
+
+    def find(program, name=None):
+        root = getattr(program, "graph_module", program)
+        graphs = {m.graph: None for m in root.modules() if hasattr(m, "graph")}
+        calls = [n for g in graphs for n in g.nodes if n.op in ("call_function", "call_method")]
+        return [n for n in calls if name is None or _name(n) == name]
+
+    find.name_of = _name
+    return find
+
+
+def _name(node):
+    return getattr(node.target, "__name__", node.target).removeprefix("aten.").split(".")[0]
+
+
+@pytest.fixture
+def reloaded():
+    def save_and_load(program):
+        file = io.BytesIO()
+        torch.export.save(program, file)
+        file.seek(0)
+        return torch.export.load(file)
+
+    return save_and_load
+
+
+@pytest.fixture
+def python():
+    """Run code in a new interpreter, and return what it printed."""
+
+    def run(code, **env):
+        done = subprocess.run(
+            [sys.executable, "-c", code], env=os.environ | env, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
