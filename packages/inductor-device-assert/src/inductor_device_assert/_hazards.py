@@ -1,0 +1,134 @@
+"""Which ops could do harm if they ran after a failed assert, on the data that failed it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from ._conditions import packet
+
+aten = torch.ops.aten
+
+_TORCH_NAMESPACES = {"aten", "prims", "inductor", "quantized", "onednn", "mkldnn", "mkl"}
+_TORCH_NAMESPACES |= {"_c10d_functional", "_dtensor", "streams", "profiler", "rngprims"}
+
+# ATen names its index arguments consistently, and 0 is a valid value for them all.
+_INDEX_ARGUMENTS = {"index", "indices", "offsets", "offset2bag", "sorter", "target", "targets"}
+
+# Integer division by zero kills a CPU process. A GPU returns garbage.
+_DIVISIONS = {aten.div, aten.floor_divide, aten.fmod, aten.remainder, torch.ops.prims.div}
+_DIVISIONS |= {torch.ops.prims.fmod, torch.ops.prims.remainder}
+
+# ATen's kernels assert that these arguments are probabilities or rates.
+_PROBABILITIES = {
+    aten.bernoulli: "p",
+    aten.bernoulli_: "p",
+    aten.binary_cross_entropy: "self",
+    aten.multinomial: "self",
+    aten.poisson: "self",
+}
+
+# These check their inputs against each other, so no fixed value is safe.
+_SELF_CHECKING = {aten.masked_scatter, aten.repeat_interleave, aten.segment_reduce}
+
+Argument = tuple[int, str]
+"""An argument's position and name."""
+
+
+def harmless_values(node: Node) -> dict[Argument, float]:
+    """For each argument that can crash the op, a value that can't."""
+    op: Any = node.target
+    if getattr(op, "namespace", None) not in _TORCH_NAMESPACES:
+        return {}
+    values: dict[Argument, float] = {}
+    for position, parameter in enumerate(op._schema.arguments):
+        name = parameter.name
+        if name in _INDEX_ARGUMENTS and not parameter.is_out:
+            values[position, name] = 0
+        elif name == _PROBABILITIES.get(packet(node)):
+            values[position, name] = 0.5
+        elif position == 1 and packet(node) in _DIVISIONS and _is_cpu_integer(node):
+            values[position, name] = 1
+    return values
+
+
+def _takes_value(tensor: Any, value: float) -> bool:
+    """Whether the tensor is the kind that `value` stands in for. Masks are not indices."""
+    if isinstance(value, float):
+        return isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
+    return _is_integer(tensor) and (value != 0 or tensor.dtype != torch.uint8)
+
+
+def data_dependent(graph: Graph) -> set[Node]:
+    """The nodes whose values come from tensors' contents, and not from shapes and constants."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        value = node.meta.get("val")
+        is_source = node.op in ("placeholder", "get_attr") and isinstance(value, torch.Tensor)
+        is_shape = packet(node) in (aten.sym_size, aten.sym_stride, aten.sym_numel)
+        if is_source or (not is_shape and not found.isdisjoint(node.all_input_nodes)):
+            found.add(node)
+    return found
+
+
+def has_unsafe_argument(graph: Graph) -> bool:
+    from_data = data_dependent(graph)
+    return any(
+        unsafe_operands(node, argument, value, from_data)
+        for node in graph.nodes
+        for argument, value in harmless_values(node).items()
+    )
+
+
+def unsafe_operands(
+    node: Node, argument: Argument, value: float, from_data: set[Node]
+) -> list[Node]:
+    """The tensors in an argument, which may be a list, that `value` should stand in for."""
+    position, name = argument
+    given = node.args[position] if position < len(node.args) else node.kwargs.get(name)
+    return [
+        item
+        for item in (given if isinstance(given, (list, tuple)) else [given])
+        if isinstance(item, Node)
+        and item in from_data
+        and _takes_value(item.meta.get("val"), value)
+    ]
+
+
+def must_not_run(node: Node) -> bool:
+    """Whether the op can hang, crash or act on the world, whatever its arguments are set to."""
+    op: Any = node.target
+    name = getattr(op, "__name__", "")
+    if node.meta.get("unbacked_bindings") or is_loop(node) or name == "with_effects":
+        return True
+    namespace = getattr(op, "namespace", None)
+    if namespace == "aten":
+        checks_result = "linalg" in name or "cholesky" in name
+        return (
+            packet(node) in _SELF_CHECKING
+            or (checks_result and "_ex." not in name)
+            or not op._schema.returns
+        )
+    if name.startswith("triton_kernel_wrapper") or (
+        namespace not in (None, "higher_order", *_TORCH_NAMESPACES)
+    ):
+        # Nothing is known of the user's kernel. It may well index with its integers.
+        return any(_is_integer(operand.meta.get("val")) for operand in node.all_input_nodes)
+    return False
+
+
+def is_loop(node: Node) -> bool:
+    return getattr(node.target, "__name__", "").startswith("while_loop")
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not (
+        value.is_floating_point() or value.is_complex() or value.dtype == torch.bool
+    )
+
+
+def _is_cpu_integer(node: Node) -> bool:
+    value = node.meta.get("val")
+    return _is_integer(value) and value.device.type == "cpu"  # type: ignore[union-attr]

@@ -1,0 +1,63 @@
+"""Kernel code: turn loads and stores of the nodes in `nodes` into accesses to the record."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._inductor.codegen.common import CSEProxy
+from torch._inductor.codegen.triton import TritonKernel
+from torch._inductor.virtualized import V
+
+from . import emit_cpp, emit_triton
+from .nodes import Check, Gate, Report
+from .patches import Function, Patches
+from .plan import plan_of
+from .rewrite import HALF
+
+
+def apply(patches: Patches) -> None:
+    patches.wrap(CSEProxy, "load", _load)
+    patches.wrap(CSEProxy, "store", _store)
+    patches.wrap(CSEProxy, "to_dtype", _to_dtype)
+    emit_cpp.apply(patches)
+    emit_triton.apply(patches)
+
+
+def _language(kernel: Any) -> Any:
+    return emit_triton if isinstance(kernel, TritonKernel) else emit_cpp
+
+
+def _argument(kernel: Any, code: int) -> str:
+    """Inductor's way to pass a constant at launch, which it uses for random seeds' offsets."""
+    return kernel.args.seed_offset("check_code", code)
+
+
+def _load(original: Function, proxy: Any, name: str, index: Any) -> Any:
+    if plan_of(V.graph) and isinstance(node := V.graph.name_to_buffer.get(name), Gate):
+        return _language(proxy.kernel).passed(proxy.kernel, _argument(proxy.kernel, node.code))
+    return original(proxy, name, index)
+
+
+def _store(
+    original: Function, proxy: Any, name: str, index: Any, value: Any, mode: Any = None
+) -> None:
+    plan, kernel = plan_of(V.graph), proxy.kernel
+    node = plan and V.graph.name_to_buffer.get(name)
+    if isinstance(node, Check):
+        _language(kernel).check(kernel, index, value, _argument(kernel, node.code))
+    elif plan and isinstance(node, Report):
+        emit_triton.report(kernel, node.code, plan.sites)
+    elif plan and name in plan.masked_writes:
+        with emit_triton.only_if_passed(kernel, _argument(kernel, plan.masked_writes[name])):
+            original(proxy, name, index, value, mode)
+    else:
+        original(proxy, name, index, value, mode)
+
+
+def _to_dtype(original: Function, proxy: Any, x: Any, dtype: torch.dtype, *a: Any, **k: Any) -> Any:
+    kernel, source = proxy.kernel, a[0] if a else k.get("src_dtype")
+    in_check = isinstance(getattr(kernel.current_node, "node", None), Check)
+    if in_check and source in HALF and dtype == torch.float32:
+        return _language(kernel).rounded(kernel, x, source)
+    return original(proxy, x, dtype, *a, **k)

@@ -1,0 +1,103 @@
+"""Inductor's lowering: give a graph with asserts a `Protector`, and show it every node."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._inductor import ir
+from torch._inductor.graph import GraphLowering
+from torch._inductor.virtualized import V
+from torch.fx import GraphModule, Node
+from torch.utils._ordered_set import OrderedSet
+
+from .._hazards import is_loop
+from .nodes import ORDERING
+from .ops import bodies, graphs
+from .partition import INHERIT, PASSED
+from .patches import Function, Patches
+from .plan import Plan, plan_of, triton_device
+from .protect import Protector, runs_subgraph
+from .rewrite import fused_assert, rewrite, unfused_assert
+from .stamp import asserts
+
+
+def apply(patches: Patches) -> None:
+    patches.wrap(GraphLowering, "__init__", _init)
+    patches.wrap(GraphLowering, "call_function", _call_function)
+    patches.wrap(GraphLowering, "run_node", _run_node)
+
+
+def _init(original: Function, graph: Any, gm: GraphModule, *args: Any, **kwargs: Any) -> None:
+    plan = plan_of(getattr(graph, "parent", None)) or _make_plan(graph, gm)
+    if plan:
+        rewrite(gm, plan)
+    original(graph, gm, *args, **kwargs)
+    if plan:
+        graph.assert_protector = Protector(graph, plan)
+
+
+def _make_plan(graph: Any, gm: GraphModule) -> Plan | None:
+    nodes = [node for module in graphs(gm) for node in asserts(module)]
+    if not nodes and not gm.graph.find_nodes(op="call_function", target=INHERIT):
+        return None
+    # A record is ordered by one stream. With more in the graph, the host tests each condition.
+    multi_stream = any("stream" in (node.meta.get("custom") or ()) for node in gm.graph.nodes)
+    return Plan(graph, None if multi_stream else triton_device(nodes))
+
+
+def _call_function(original: Function, graph: Any, target: Any, args: Any, kwargs: Any) -> Any:
+    protector = getattr(graph, "assert_protector", None)
+    if protector is None:
+        return original(graph, target, args, kwargs)
+    if target is INHERIT:
+        protector.inherited = args[0]
+        return None
+    if target is PASSED:
+        passed = protector.passed(args[0])
+        return ir.Pointwise.create(device=args[0], dtype=torch.bool, inner_fn=passed, ranges=[])
+    if target is graph.current_node.target:
+        args, kwargs = protector.make_harmless(graph.current_node, args, kwargs)
+    return original(graph, target, args, kwargs)
+
+
+def _run_node(original: Function, graph: Any, node: Node) -> Any:
+    protector = getattr(graph, "assert_protector", None)
+    if protector is None or node.target in (fused_assert, unfused_assert):
+        return original(graph, node)
+    start, code = len(graph.operations), protector.plan.next_code
+    result = original(graph, node)
+    operations = [op for op in graph.operations[start:] if not isinstance(op, ORDERING)]
+    with _lowering_of(graph, node):
+        for operation in operations:
+            protector.protect(node, operation, code)
+            if runs_subgraph(node, operation) and _runs_asserts(node):
+                protector.add_subgraph(operation)
+        if node.op == "output":
+            # A loop that goes on with bad values might never end.
+            protector.finish(stop=graph is not protector.plan.root and _in_loop(graph))
+    return result
+
+
+def _runs_asserts(node: Node) -> bool:
+    return any(
+        body.graph.find_nodes(op="call_function", target=target)
+        for body in bodies(node)
+        for target in (fused_assert, unfused_assert)
+    )
+
+
+def _in_loop(graph: Any) -> bool:
+    return is_loop(graph.parent.current_node)
+
+
+@contextmanager
+def _lowering_of(graph: Any, node: Node) -> Iterator[None]:
+    with (
+        ir.IRNode.current_origins(OrderedSet([node])),
+        graph.set_current_node(node),
+        V.set_current_node(node),
+    ):
+        yield

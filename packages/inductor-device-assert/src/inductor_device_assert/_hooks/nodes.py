@@ -1,0 +1,96 @@
+"""The IR nodes that asserts lower to. Each one's `code` is that of a check (see `_record`).
+
+None of them holds data. Their names exist so that the scheduler can order them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._inductor import ir
+from torch._inductor.virtualized import V, ops
+
+
+def _register(node: Any) -> None:
+    node.name = V.graph.register_buffer(node)
+    V.graph.register_operation(node)
+
+
+class RecordWriter(ir.ComputedBuffer):
+    """A pointwise buffer whose store is turned into an access to the record.
+
+    To the scheduler it is ordinary, so it fuses with whatever makes or reads its inputs.
+    """
+
+    code: int
+
+    @classmethod
+    def create(cls, device: Any, size: Sequence[Any], load: Callable[..., Any], code: int) -> Any:
+        data = ir.Pointwise(device=device, dtype=torch.bool, inner_fn=load, ranges=size)
+        node = cls(name=None, layout=ir.FlexibleLayout(device, torch.bool, size), data=data)
+        node.code = code
+        _register(node)
+        V.graph.never_reuse_buffers.add(node.name)  # Never allocated, so never freed.
+        return node
+
+    def should_allocate(self) -> bool:
+        return False
+
+
+class Check(RecordWriter):
+    """Records `code` where an element is false."""
+
+
+class Report(RecordWriter):
+    """Posts a failure of any check before `code` to the host, or traps."""
+
+    @classmethod
+    def on(cls, device: torch.device, code: int) -> Report:
+        node = cls.create(device, [], lambda index: ops.constant(True, torch.bool), code)
+        node.freeze_layout()
+        return node
+
+
+class Join(ir.NopKernel):
+    """Stands for the checks that it depends on, so that its dependents need only one edge."""
+
+    def __init__(self, layout: ir.OutputSpec) -> None:
+        super().__init__(name=None, layout=layout, inputs=[])
+        _register(self)
+
+    def should_allocate(self) -> bool:
+        return False
+
+
+class Gate(Join):
+    """A scalar whose load is turned into: have all the checks before `code` passed?"""
+
+    def __init__(self, device: torch.device, code: int) -> None:
+        super().__init__(ir.FixedLayout(device, torch.bool, [], []))
+        self.code = code
+
+    def should_allocate(self) -> bool:
+        return True  # Its readers name it as an input of their CUDA graph.
+
+
+class HostStep(ir.ExternKernel):
+    """Wrapper code, which `write(wrapper)` produces. On the CPU device it splits a CUDA graph."""
+
+    def __init__(self, device: torch.device, write: Callable[[Any], None]) -> None:
+        super().__init__(None, ir.NoneLayout(device=device), [])
+        self.write = write
+        _register(self)
+
+    def should_allocate(self) -> bool:
+        return False
+
+    def has_side_effects(self) -> bool:
+        return True
+
+    def codegen(self, wrapper: Any) -> None:
+        self.write(wrapper)
+
+
+ORDERING = (RecordWriter, Join, HostStep)

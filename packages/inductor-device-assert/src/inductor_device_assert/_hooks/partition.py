@@ -1,0 +1,115 @@
+"""AOTAutograd: an assert runs in the pass that it was written in, and only there."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch._functorch import partitioners
+from torch._inductor import compile_fx
+from torch.fx import GraphModule, Node
+
+from .._hazards import has_unsafe_argument
+from .ops import HAS_USERS, assert_nodes, bodies, graphs
+from .patches import Function, Patches
+from .plan import triton_device
+
+aten = torch.ops.aten
+
+# Inside `deferred()`, backward is launched before a failure in forward is known, and indexes with
+# the same bad ids. So forward saves whether its checks passed, and backward starts from that.
+_library = torch.library.Library("device_assert", "DEF")
+_library.define("passed(Device device) -> Tensor")
+_library.define("inherit(Tensor passed) -> ()")
+_library.impl(
+    "passed",
+    lambda device: torch.ones((), dtype=torch.bool, device=device),
+    "CompositeExplicitAutograd",
+)
+_library.impl("inherit", lambda passed: None, "CompositeExplicitAutograd")
+torch.library.register_fake("device_assert::inherit", lambda passed: None, lib=_library)
+PASSED = torch.ops.device_assert.passed.default
+INHERIT = torch.fx.node.has_side_effect(torch.ops.device_assert.inherit.default)
+
+_has_asserts = ContextVar("has_asserts", default=False)
+
+
+def apply(patches: Patches) -> None:
+    patches.wrap(compile_fx, "partition_fn", _partition)
+    patches.wrap(partitioners, "get_default_op_list", _op_list)
+    patches.wrap(partitioners, "reordering_to_mimic_autograd_engine", _reorder_backward)
+
+
+def _partition(original: Function, joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    # Untagged, a node with side effects is copied to every graph that has its inputs.
+    pinned = assert_nodes(joint)
+    for node in joint.graph.nodes:
+        if any(map(assert_nodes, bodies(node))):
+            if node.users:
+                node.meta[HAS_USERS] = True
+            else:
+                pinned.append(node)
+    for node in pinned:
+        # Every forward node is tagged by now. One from a user's backward function may not be.
+        phase = "forward" if "forward" in node.meta.get("partitioner_tag", "") else "backward"
+        node.meta["partitioner_tag"] = f"must_be_in_{phase}"
+    token = _has_asserts.set(bool(pinned))
+    try:
+        forward, backward = original(joint, *args, **kwargs)
+    finally:
+        _has_asserts.reset(token)
+    device = triton_device(node for gm in graphs(forward) for node in assert_nodes(gm))
+    if device is not None and has_unsafe_argument(backward.graph):
+        _save_passed(forward, backward, device, kwargs["num_fwd_outputs"])
+    return forward, backward
+
+
+def _op_list(original: Function) -> Any:
+    """Taken for the end of a kernel, a check would have more saved for backward, and in float32."""
+    op_types = original()
+    if _has_asserts.get():
+        op_types.fusible_ops.update([aten._assert_async, aten.isnan, aten.isinf, aten.logical_not])
+    return op_types
+
+
+def _save_passed(forward: GraphModule, backward: GraphModule, device: Any, position: int) -> None:
+    """Make the flag the first saved tensor. In backward's inputs, saved sizes come before it."""
+    first = next(
+        node for node in backward.graph.nodes if isinstance(node.meta.get("val"), torch.Tensor)
+    )
+    with first.meta["val"].fake_mode:
+        value = torch.empty((), dtype=torch.bool, device=device)
+
+    output = forward.graph.output_node()
+    with forward.graph.inserting_before(output):
+        passed = forward.graph.call_function(PASSED, (device,))
+    results: Any = output.args[0]
+    output.args = ((*results[:position], passed, *results[position:]),)
+
+    with backward.graph.inserting_before(first):
+        saved = backward.graph.placeholder(passed.name)
+    with backward.graph.inserting_after(backward.graph.find_nodes(op="placeholder")[-1]):
+        backward.graph.call_function(INHERIT, (saved,)).meta["val"] = None
+    passed.meta["val"] = saved.meta["val"] = value
+    forward.recompile()
+    backward.recompile()
+
+
+def _reorder_backward(original: Function, backward: GraphModule) -> GraphModule:
+    """The original drops what comes before the first use of a tangent, unless a result needs it."""
+    nodes = assert_nodes(backward)
+    tangents = [n for n in backward.graph.find_nodes(op="placeholder") if "tangents" in n.name]
+    if not nodes or not tangents:
+        return original(backward)
+    with backward.graph.inserting_before(nodes[0]):
+        backward.graph.call_function(_use, (tangents[0],))
+    reordered = original(backward)
+    for node in reordered.graph.find_nodes(op="call_function", target=_use):
+        reordered.graph.erase_node(node)
+    reordered.recompile()
+    return reordered
+
+
+def _use(tangent: torch.Tensor) -> None:
+    """Stands for an early use of a tangent."""

@@ -1,0 +1,61 @@
+"""What is known about the asserts of the graph being compiled, subgraphs included."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._inductor import config
+from torch.fx import Node
+
+from .._record import code
+from .._site import Site
+
+CPP, TRITON = "cpp", "triton"
+
+
+@dataclass
+class Plan:
+    root: Any
+    """The outermost `GraphLowering`."""
+    device: torch.device | None
+    """Where Triton kernels keep their record."""
+    sites: list[Site] = field(default_factory=list)
+    """The asserts lowered so far, in program order."""
+    throws_text: bool = False
+    """Whether an unfused check throws its text, for the guard to turn into the error."""
+    masked_writes: dict[str, int] = field(default_factory=dict)
+    """The buffers that are written only if the checks before the code have passed."""
+
+    @property
+    def next_code(self) -> int:
+        return code(len(self.sites))
+
+    def record_on(self, device: torch.device) -> str | None:
+        """Which record the device's kernels can reach. With none, checks there are unfused."""
+        if device == self.device:
+            return TRITON
+        return CPP if _generator(device) == CPP else None
+
+
+def plan_of(graph: Any) -> Plan | None:
+    """The plan of a `GraphLowering`, unless it has no asserts."""
+    protector = getattr(graph, "assert_protector", None)
+    return None if protector is None else protector.plan
+
+
+def condition_device(node: Node) -> torch.device:
+    condition: Any = node.args[0]
+    return condition.meta["val"].device
+
+
+def triton_device(asserts: Iterable[Node]) -> torch.device | None:
+    """The one device on which a graph with these asserts keeps a record for Triton kernels."""
+    return next((d for d in map(condition_device, asserts) if _generator(d) == TRITON), None)
+
+
+def _generator(device: torch.device) -> str | None:
+    backends = {"cpu": config.cpu_backend, "cuda": config.cuda_backend}
+    return None if config.fx_wrapper else backends.get(device.type)

@@ -1,0 +1,117 @@
+"""Inductor's scheduler: where a check may fuse, and running reports as soon as they can run."""
+
+from __future__ import annotations
+
+from itertools import takewhile
+from typing import Any
+
+from torch._inductor import ir
+from torch._inductor.choices import InductorChoices
+from torch._inductor.dependencies import MemoryDep
+from torch._inductor.scheduler import BaseSchedulerNode, ForeachKernelSchedulerNode, Scheduler
+from torch._inductor.virtualized import V
+from torch.utils._ordered_set import OrderedSet
+
+from .nodes import ORDERING, Check, Gate, RecordWriter, Report
+from .patches import Function, Patches
+from .plan import plan_of
+
+
+def apply(patches: Patches) -> None:
+    patches.wrap(BaseSchedulerNode, "has_side_effects", _has_side_effects)
+    patches.wrap(Scheduler, "can_fuse", _can_fuse)
+    patches.wrap(InductorChoices, "can_fuse", _worth_fusing)
+    patches.wrap(InductorChoices, "can_fuse_horizontal", _worth_fusing)
+    patches.wrap(BaseSchedulerNode, "decide_inplace_update", _decide_inplace_update)
+    patches.wrap(Scheduler, "compute_last_usage", _compute_last_usage)
+    patches.wrap(ForeachKernelSchedulerNode, "combinable_nodes", _combinable_nodes)
+
+
+def _has_side_effects(original: Function, node: Any) -> bool:
+    return isinstance(node.node, ORDERING) or original(node)
+
+
+def _holds(node: Any, kind: Any) -> bool:
+    return any(isinstance(part.node, kind) for part in node.get_nodes())
+
+
+def _is_only(node: Any, kind: Any) -> bool:
+    return all(isinstance(part.node, kind) for part in node.get_nodes())
+
+
+def _uses_record(node: Any) -> bool:
+    plan = plan_of(V.graph)
+    return plan is not None and (
+        _holds(node, RecordWriter)
+        or not plan.masked_writes.keys().isdisjoint(node.get_buffer_names())
+        or any(isinstance(V.graph.name_to_buffer.get(d.name), Gate) for d in node.read_writes.reads)
+    )
+
+
+def _can_fuse(
+    original: Function, scheduler: Any, first: Any, second: Any, *a: Any, **k: Any
+) -> bool:
+    if plan_of(V.graph) and not _may_share_kernel(first, second):
+        return False
+    return original(scheduler, first, second, *a, **k)
+
+
+def _may_share_kernel(first: Any, second: Any) -> bool:
+    if _holds(first, Report) or _holds(second, Report):
+        return False
+    if first.is_foreach() or second.is_foreach():
+        # Tuning reruns these in place, and doesn't know to give them a scratch record.
+        return not (_holds(first, Check) or _holds(second, Check))
+    if second.is_template():  # A prologue sees each element many times, padding included.
+        return not _uses_record(first)
+    if first.is_extern() or (first.is_template() and not _is_triton_template(first)):
+        return not _uses_record(second)
+    return True
+
+
+def _is_triton_template(node: Any) -> bool:
+    return isinstance(node.get_template_node(), ir.TritonTemplateBuffer)
+
+
+def _worth_fusing(original: Function, scheduler: Any, first: Any, second: Any, shared: int) -> bool:
+    """Inductor overlooks shared reads if the loops are split differently, as around a view."""
+    if not shared and plan_of(V.graph) and (_is_only(first, Check) or _is_only(second, Check)):
+        common = _accesses(first) & _accesses(second)
+        shared = sum(access.numbytes_hint() for access in common)
+    return original(scheduler, first, second, shared)
+
+
+def _accesses(node: Any) -> set[MemoryDep]:
+    everything = node.read_writes.reads_and_writes()
+    return {dep.normalize() for dep in everything if isinstance(dep, MemoryDep)}
+
+
+def _decide_inplace_update(original: Function, node: Any) -> None:
+    """A check earlier in the same kernel has read its input, which may now be overwritten."""
+    ancestors = node.ancestors
+    if plan_of(V.graph):
+        earlier = takewhile(
+            lambda other: other is not node, node.scheduler.get_fused_node(node).get_nodes()
+        )
+        node.ancestors = ancestors | OrderedSet(n.get_name() for n in earlier if _holds(n, Check))
+    original(node)
+    node.ancestors = ancestors
+
+
+def _combinable_nodes(original: Function, nodes: list[Any]) -> list[Any]:
+    return [node for node in original(nodes) if not _holds(node, RecordWriter)]
+
+
+def _compute_last_usage(original: Function, scheduler: Any) -> None:
+    """This is called once the order is final, which may leave an input's check until the end."""
+    if (plan := plan_of(V.graph)) and plan.device:
+        written_at: dict[str, int] = {}
+        slots = {}
+        for position, node in enumerate(scheduler.nodes):
+            if node.get_device() == plan.device and _is_only(node, ORDERING):
+                inputs = (written_at.get(dep.name, -1) for dep in node.unmet_dependencies)
+                position = max(inputs, default=-1)
+            slots[node] = position
+            written_at.update(dict.fromkeys(node.get_buffer_names(), position))
+        scheduler.nodes = sorted(scheduler.nodes, key=slots.__getitem__)
+    original(scheduler)

@@ -1,0 +1,125 @@
+"""Write each assert's `Site` into its message argument.
+
+Inductor's and AOTAutograd's caches hash a graph's arguments and ignore `node.meta`. Once the site
+is an argument, moving an assert misses both caches, and moving other code misses neither.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch._inductor import compile_fx
+from torch._inductor.codegen.common import custom_backend_passes
+from torch._inductor.custom_graph_pass import CustomGraphModulePass
+from torch.fx import GraphModule, Node
+
+from .._fingerprint import fingerprint
+from .._site import Site
+from .capture import STATEMENT
+from .ops import FUNCTIONAL, assert_nodes, graphs
+from .patches import Function, Patches
+
+aten = torch.ops.aten
+
+_KEY = "inductor_device_assert"
+_NO_MESSAGE = "Expected Tensor with single nonzero value, but got zero"
+
+_implied_sites: ContextVar[tuple[str, ...]] = ContextVar("implied_sites", default=())
+
+
+class _CacheKey(CustomGraphModulePass):
+    """Registered for a device that doesn't exist, so it is hashed and never run."""
+
+    def __call__(self, gm: GraphModule) -> None:
+        return None
+
+    def uuid(self) -> Any:
+        return fingerprint(), _implied_sites.get()
+
+
+def apply(patches: Patches) -> None:
+    patches.wrap(compile_fx, "_compile_fx_main", _before_autograd)
+    patches.wrap(compile_fx, "_compile_fx_inner", _after_autograd)
+    custom_backend_passes[_KEY] = _CacheKey()
+    patches.on_undo(lambda: custom_backend_passes.pop(_KEY))
+
+
+def asserts(gm: GraphModule) -> list[Node]:
+    """The stamped asserts of one graph, without its subgraphs'."""
+    nodes = gm.graph.find_nodes(op="call_function", target=aten._assert_async.msg)
+    return [node for node in nodes if Site.decode(node.args[1])]
+
+
+def _before_autograd(original: Function, gm: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(gm, GraphModule):
+        return original(gm, *args, **kwargs)
+    _stamp(gm)
+    # Asserts that a decomposition will add don't exist yet, but their lines must be in the key.
+    implied = tuple(
+        Site.from_meta(node.meta, (), waits=False).encode()
+        for module in graphs(gm)
+        for node in module.graph.nodes
+        if getattr(node.target, "__name__", "").partition(".")[0] in _asserting_ops()
+    )
+    token = _implied_sites.set(implied)
+    try:
+        return original(gm, *args, **kwargs)
+    finally:
+        _implied_sites.reset(token)
+
+
+def _after_autograd(original: Function, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    _stamp(gm)
+    return original(gm, *args, **kwargs)
+
+
+@functools.cache
+def _asserting_ops() -> set[str]:
+    """The names of the ops whose decompositions assert, such as `one_hot`."""
+    names = set()
+    for op, function in torch._decomp.decomposition_table.items():
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        if code and "_assert_async" in code.co_names:
+            names.add(op.__name__.partition(".")[0])
+    return names
+
+
+def _stamp(gm: GraphModule) -> None:
+    for module in graphs(gm):
+        if sum(map(_stamp_node, assert_nodes(module))):
+            module.recompile()
+
+
+def _stamp_node(node: Node) -> bool:
+    given: Any = (*node.args, *node.kwargs.values())
+    condition = next(arg for arg in (*node.args[:1], *_keywords(node, "self", "input")))
+    message = next((arg for arg in given if isinstance(arg, str)), _NO_MESSAGE)
+    if node.target is aten._assert_async.msg and Site.decode(message):
+        return False
+    site = Site.from_meta(node.meta, node.meta.get(STATEMENT, (message,)), STATEMENT in node.meta)
+    if node.target in FUNCTIONAL:
+        # The functional form returns a copy of its token, which this node goes on to provide.
+        token = node.kwargs.get("dep_token", given[-1])
+        with node.graph.inserting_before(node):
+            check = node.graph.call_function(aten._assert_async.msg, (condition, site.encode()))
+        check.meta = {k: v for k, v in node.meta.items() if k not in ("val", "example_value")}
+        _retarget(node, aten.clone.default, (token,))
+    else:
+        _retarget(node, aten._assert_async.msg, (condition, site.encode()))
+    return True
+
+
+def _keywords(node: Node, *names: str) -> list[Any]:
+    return [node.kwargs[name] for name in names if name in node.kwargs]
+
+
+def _retarget(node: Node, target: Any, args: tuple[Any, ...]) -> None:
+    """Replace the node. Assigning to `target` would leave `find_nodes` looking at the old one."""
+    with node.graph.inserting_before(node):
+        replacement = node.graph.call_function(target, args)
+    node.replace_all_uses_with(replacement, propagate_meta=True)
+    node.graph.erase_node(node)

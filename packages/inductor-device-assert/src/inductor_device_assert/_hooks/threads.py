@@ -1,0 +1,43 @@
+"""torch's state for the calling thread: its stream, and what it hands to autograd's threads."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from typing import Any
+
+import torch
+
+_KEY = "inductor_device_assert.block"
+
+untraced = torch._disable_dynamo
+"""Keeps Dynamo out of a function, without importing Dynamo until the function is called."""
+
+
+def current_stream(device: torch.device) -> int:
+    """The stream's handle, some fifty times faster than `torch.cuda.current_stream()`."""
+    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+
+
+def capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch._C._cuda_isCurrentStreamCapturing()
+
+
+def share_with_backward(block: Any) -> None:
+    """A GPU's backward runs on another thread, which gets this state but no context variable."""
+    holder = [block]
+    references = sys.getrefcount(holder)
+    torch._C._stash_obj_in_tls(_KEY, holder)
+    if sys.getrefcount(holder) == references:  # Some versions release a reference they never took.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(holder))
+
+
+def backward_callers_block() -> Any:
+    if torch._C._current_graph_task_id() >= 0 and torch._C._is_key_in_tls(_KEY):
+        return torch._C._get_obj_in_tls(_KEY)[0]
+    return None
+
+
+def handle(tensor: torch.Tensor) -> Any:
+    """A capsule that holds a new `AtenTensorHandle`, for a C++ wrapper to own."""
+    return torch._C._aoti.unsafe_alloc_void_ptr_from_tensor(tensor)

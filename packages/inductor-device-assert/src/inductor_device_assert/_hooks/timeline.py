@@ -1,0 +1,86 @@
+"""The order of one graph's checks, and of the steps that act on their results.
+
+There are two kinds of step. A *report* is a kernel that posts the device's record to the host.
+At a *stop* the host waits for the checks so far, and raises if one has failed. Steps run in
+program order, so the first failure is the one raised. Checks run wherever they fuse best.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch._inductor import ir
+
+from . import host_code
+from .nodes import HostStep, Join, Report
+from .plan import CPP, TRITON, Plan
+
+CPU = torch.device("cpu")
+
+
+class Timeline:
+    def __init__(self, graph: Any, plan: Plan) -> None:
+        self._graph = graph
+        self._plan = plan
+        self._unreported = False
+        self.unraised: dict[str, list[str]] = {}
+        """For each record that may hold a failure, the nodes to run before it is read."""
+        self.last_step: list[str] = []
+        if graph is not plan.root and plan.device:
+            self.unraised[TRITON] = []  # A subgraph's caller reports, but does not stop.
+
+    @property
+    def started(self) -> bool:
+        return bool(self.unraised or self.last_step)
+
+    def add_checks(self, record: str, checks: Iterable[Any]) -> None:
+        # Each record knows only its own first failure, so the other has its say first.
+        if record == TRITON:
+            self.stop([CPP], self._plan.next_code)
+            self._unreported = True
+        else:
+            self.report(self._plan.next_code)
+        self.unraised.setdefault(record, []).extend(check.get_name() for check in checks)
+
+    def add_step(self, operation: Any, after: Iterable[str] = ()) -> None:
+        self.run_after(operation, after)
+        self.last_step = [operation.get_outputs()[0].get_name()]
+
+    def run_after(self, operation: Any, names: Iterable[str] = ()) -> None:
+        """Order the operation after the named nodes and after every step so far."""
+        dependencies = self._graph.additional_buffer_deps[operation.get_operation_name()]
+        dependencies.update([*names, *self.last_step])
+
+    def join(self, record: str, node: Join | None = None) -> Join:
+        """A node that follows all of the record's checks so far."""
+        waiting = self.unraised[record]
+        if node is None:
+            last = self._graph.get_buffer(waiting[0]) if len(waiting) == 1 else None
+            if isinstance(last, Join):
+                return last
+            node = Join(ir.NoneLayout(device=self._plan.device))
+        self.run_after(node, waiting)
+        self.unraised[record] = [node.get_name()]
+        return node
+
+    def report(self, code: int) -> None:
+        """Report the device's checks before `code`, unless that has been done."""
+        if self._unreported and (device := self._plan.device):
+            self._unreported = False
+            self.add_step(Report.on(device, code), self.unraised[TRITON])
+            self.add_step(HostStep(device, host_code.mark))
+
+    def stop(self, records: Iterable[str], code: int) -> None:
+        """Stop for those of the records that may hold a failure of a check before `code`."""
+        for record in [record for record in records if record in self.unraised]:
+            if record == CPP:
+                write: Any = partial(host_code.raise_if_failed, code=code)
+            else:
+                write = host_code.wait
+                self.report(code)
+                if self._graph is not self._plan.root:  # Only the root is split around stops.
+                    self._plan.root.disable_cudagraphs_reason = "a subgraph waits for an assert"
+            self.add_step(HostStep(CPU, write), self.unraised.pop(record))

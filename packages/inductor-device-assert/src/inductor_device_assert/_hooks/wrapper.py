@@ -1,0 +1,86 @@
+"""Inductor's wrapper code: pass the record to kernels, and put the guard around the call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch._inductor import config
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.graph import GraphLowering
+from torch._inductor.output_code import CompiledFxGraph
+from torch._inductor.virtualized import V
+
+from .._record import WORDS
+from . import host_code
+from .host_code import DEVICE_RECORD
+from .patches import Function, Patches
+from .plan import plan_of
+
+
+def apply(patches: Patches) -> None:
+    patches.wrap(GraphLowering, "codegen", _codegen)
+    patches.wrap(PythonWrapperCodegen, "generate_workspace_allocation", _unless_record)
+    patches.wrap(PythonWrapperCodegen, "generate_workspace_deallocation", _unless_record)
+    patches.wrap(PythonWrapperCodegen, "generate_kernel_call", _kernel_call)
+    patches.wrap(PythonWrapperCodegen, "_generate_kernel_call_helper", _tuning_call)
+    patches.wrap(PythonWrapperCodegen, "add_benchmark_harness", _end_of_module)
+    patches.wrap(CompiledFxGraph, "post_compile", _post_compile)
+
+
+def _codegen(original: Function, graph: Any) -> Any:
+    if not plan_of(graph):
+        return original(graph)
+    # Overlapped launches wait only for the buffers that Inductor knows of, not for the record.
+    with config.patch({"triton.enable_pdl": False}):
+        wrapper_code, kernel_code = original(graph)
+    if graph.aot_mode and graph.cpp_wrapper:
+        wrapper_code.value = host_code.let_text_reach_python(wrapper_code.value)
+    return wrapper_code, kernel_code
+
+
+def _unless_record(original: Function, wrapper: Any, workspace: Any) -> None:
+    if workspace.outer_name != DEVICE_RECORD:
+        original(wrapper, workspace)
+
+
+def _passes(call_args: Any, name: str) -> bool:
+    return any(isinstance(arg, str) and arg == name for arg in call_args)
+
+
+def _kernel_call(
+    original: Function, wrapper: Any, kernel_name: str, call_args: Any, **k: Any
+) -> None:
+    if _passes(call_args, DEVICE_RECORD):
+        host_code.declare_device_record(wrapper)
+    elif _passes(call_args, host_code.cpu_record_address()):
+        host_code.declare_cpu_record(wrapper)
+    original(wrapper, kernel_name, call_args, **k)
+
+
+def _tuning_call(
+    original: Function, wrapper: Any, kernel_name: str, call_args: Any, **k: Any
+) -> None:
+    """Compile-time tuning runs on random data. Each kernel gets a record that nobody reads."""
+    if config.triton.autotune_at_compile_time and _passes(call_args, DEVICE_RECORD):
+        wrapper.kernel_autotune_calls.writeline(
+            f"{DEVICE_RECORD} = torch.zeros({WORDS}, dtype=torch.int64, device='{k['device']}')"
+        )
+    original(wrapper, kernel_name, call_args, **k)
+
+
+def _end_of_module(original: Function, wrapper: Any, module: Any) -> None:
+    if (plan := plan_of(V.graph)) and plan.sites:
+        module.writelines(host_code.module_footer(plan))
+    original(wrapper, module)
+
+
+def _post_compile(original: Function, compiled: Any, *args: Any, **kwargs: Any) -> None:
+    """A replayed CUDA graph runs none of the module's code, so it needs a guard of its own."""
+    asserts = getattr(compiled.current_callable, "device_asserts", None)
+    original(compiled, *args, **kwargs)
+    if (
+        asserts
+        and compiled.cudagraph_info
+        and not hasattr(compiled.current_callable, "device_asserts")
+    ):
+        compiled.current_callable = asserts.guard(compiled.current_callable)

@@ -1,0 +1,175 @@
+"""What generated wrappers call at run time: hand out a record, wait for it, raise."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ._block import Block, current_block
+from ._hooks import threads
+from ._record import WORDS, Record, first_failure, number
+from ._site import Site
+
+Call = Callable[[list[Any]], Any]
+
+
+class _Running(threading.local):
+    """The call in progress on this thread."""
+
+    graph: Graph | None = None
+    words: torch.Tensor
+    record: Record | None = None
+    waits = False
+
+
+_running = _Running()
+
+
+class Graph:
+    """The asserts of one generated module.
+
+    `device` is where its Triton kernels keep their record. A `rehearsal` is a run that Inductor
+    makes on invented inputs to tune the kernels; it raises nothing.
+    """
+
+    def __init__(self, sites: Sequence[str], device: str | None, rehearsal: bool) -> None:
+        self.sites = [site for text in sites if (site := Site.decode(text))]
+        self.device = None if device is None else torch.device(device)
+        self.rehearsal = rehearsal
+        self.waits = any(site.waits for site in self.sites)
+        self.captured: Record | None = None
+        """The record whose address a CUDA graph holds. Every later call must use it."""
+        self._pools: defaultdict[int, list[Record]] = defaultdict(list)
+
+    def fail(self, failure: int) -> None:
+        """Raise for a record that the wrapper has read itself."""
+        if not self.rehearsal:
+            raise self.sites[number(failure)].error()
+
+    def guard(self, call: Call) -> Call:
+        """Wrap the module's entry point so that a failure comes out as `DeviceAssertionError`."""
+
+        def guarded(args: list[Any]) -> Any:
+            state = _running.__dict__
+            if state.get("graph") is self:  # CUDA graphs put a second guard around the first.
+                return call(args)
+            outer = state.copy()
+            state["graph"] = self
+            try:
+                return self._run(call, args)
+            except RuntimeError as error:
+                if site := self._thrown(error):
+                    raise site.error() from None
+                raise
+            finally:
+                state.clear()
+                state.update(outer)
+
+        guarded.device_asserts = self  # type: ignore[attr-defined]
+        return guarded
+
+    def _thrown(self, error: RuntimeError) -> Site | None:
+        """The check whose text a C++ wrapper or an ATen op has thrown."""
+        if isinstance(error, AssertionError):
+            return None
+        thrown = [site for site in self.sites if site.is_in(str(error))]
+        return max(thrown, key=lambda site: len(site.text), default=None)
+
+    def _run(self, call: Call, args: list[Any]) -> Any:
+        device = self.device
+        if device is None:
+            return call(args)
+        if threads.capturing(device):
+            # The user's own CUDA graph is replayed with no Python. With no mailbox, it traps.
+            _running.words = torch.zeros(WORDS, dtype=torch.int64, device=device)
+            _running.record = None
+            return call(args)
+
+        block = None if self.rehearsal else current_block()
+        record = self._take_record(device, block)
+        waits = block is None and (self.waits or self.rehearsal)
+        traps = block is None and not waits
+        if record.traps != traps:
+            record.set_traps(traps)
+        _running.words, _running.record, _running.waits = record.words, record, waits
+
+        outputs = None
+        try:
+            if not record.posted[0]:  # Otherwise an earlier call in this block has failed.
+                outputs = call(args)
+                if waits:
+                    record.reported.synchronize()
+        except BaseException as error:
+            site = first_failure(block.values() if block else [record])
+            record.clear()  # A later check may have failed without being reported.
+            if site is None or not isinstance(error, Exception):
+                raise
+        else:
+            if outputs is not None and not record.posted[0]:
+                return outputs
+            site = first_failure(block.values() if block else [record])
+        finally:
+            if block is None:
+                record.release()
+        if site is None or self.rehearsal:
+            return outputs
+        del outputs  # CUDA graphs would take outputs held by the traceback for live ones.
+        raise site.error()
+
+    def _take_record(self, device: torch.device, block: Block | None) -> Record:
+        stream = threads.current_stream(device)
+        if record := self.captured:
+            self._pools.clear()
+            if record.stream.cuda_stream != stream:
+                record.stream = torch.cuda.current_stream(device)
+            key: Any = self
+        elif block is not None and (self, stream) in block:
+            return block[self, stream]
+        else:
+            pool, key = self._pools[stream], (self, stream)
+            try:
+                record = pool.pop()
+            except IndexError:
+                record = Record(self.sites, device, pool)
+        if block is not None:
+            block[key] = record
+        return record
+
+
+def record() -> torch.Tensor:
+    """The words to pass to the running graph's kernels."""
+    return _running.words
+
+
+def mark() -> None:
+    """Follows a report kernel: the host's wait ends here, not at the end of the stream."""
+    record, graph = _running.record, _running.graph
+    if record is None or graph is None or not record.words.is_cuda:
+        return
+    device = record.words.device
+    if threads.capturing(device):  # By Inductor, whose replays may or may not be waited for.
+        graph.captured = record
+        record.reported.record()
+    elif _running.waits:
+        on_own_stream = threads.current_stream(device) == record.stream.cuda_stream
+        record.reported.record(record.stream if on_own_stream else None)  # Naming it is faster.
+
+
+def wait() -> None:
+    """Precedes an op that can't be made harmless: stop the call if a check has failed."""
+    record, graph = _running.record, _running.graph
+    if record is None or graph is None or record.traps or graph.rehearsal:
+        return
+    if record.words.is_cuda:
+        torch.cuda.current_stream(record.words.device).synchronize()
+    if record.posted[0]:
+        raise RuntimeError("a device assert failed")  # The guard replaces this.
+
+
+def record_handle() -> Any:
+    """`record()`, for a C++ wrapper."""
+    return threads.handle(record())

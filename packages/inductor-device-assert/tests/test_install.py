@@ -1,0 +1,141 @@
+"""Loading, unloading and caches. PYTEST_DONT_REWRITE"""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import inductor_device_assert
+from inductor_device_assert import DeviceAssertionError, install, uninstall
+
+
+def positive(x):
+    assert (x > 0).all(), "not positive"
+    return x * 2
+
+
+def error_type(x):
+    torch._dynamo.reset()
+    with pytest.raises(RuntimeError, match="not positive") as caught:
+        torch.compile(positive)(x)
+    return caught.type
+
+
+def test_importing_torch_loads_the_package_but_no_compiler(python):
+    python("""
+        import sys, torch
+        assert "inductor_device_assert" in sys.modules
+        assert not {"torch._dynamo", "torch._inductor", "sympy", "triton"} & set(sys.modules)
+    """)
+
+
+@pytest.mark.parametrize(
+    "first",
+    ["inductor_device_assert", "inductor_device_assert._runtime", "torch._inductor.lowering"],
+)
+def test_import_order_does_not_matter(python, first):
+    python(f"""
+        import warnings
+        warnings.filterwarnings("error", "inductor-device-assert")
+        import {first}
+        import torch._inductor.compile_fx
+        from torch._inductor.codegen.common import custom_backend_passes
+        assert "inductor_device_assert" in custom_backend_passes
+    """)
+
+
+def test_uninstall_restores_stock_and_install_is_idempotent():
+    bad = -torch.ones(3)
+    assert error_type(bad) is DeviceAssertionError
+    uninstall()
+    uninstall()
+    try:
+        assert error_type(bad) is RuntimeError
+        assert not hasattr(torch._inductor.graph.GraphLowering.run_node, "__wrapped__")
+    finally:
+        install()
+        install()
+    assert error_type(bad) is DeviceAssertionError
+
+
+def test_a_hook_that_does_not_fit_warns_once_and_leaves_stock(monkeypatch):
+    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+
+    uninstall()
+    try:
+        with monkeypatch.context() as patch, pytest.warns(RuntimeWarning) as warned:
+            patch.delattr(PythonWrapperCodegen, "add_benchmark_harness")
+            install()
+        assert len(warned) == 1 and "add_benchmark_harness" in str(warned[0].message)
+        assert error_type(-torch.ones(3)) is RuntimeError
+    finally:
+        install()
+
+
+def test_a_model_with_no_assert_gets_stocks_code(device, generated_code):
+    def program(w, i):
+        loss = torch.nn.functional.cross_entropy(w[i].softmax(-1) @ w, i)
+        w.data.mul_(2)
+        return loss
+
+    def train():
+        w = torch.ones(8, 8, device=device, requires_grad=True)
+        torch.compile(program)(w, torch.arange(8, device=device)).backward()
+
+    def code():
+        with torch._inductor.config.patch(force_disable_caches=True):
+            return re.sub(r"# AOT ID.*|# kernel path.*", "", generated_code(train, disable=True))
+
+    ours = code()
+    uninstall()
+    try:
+        assert code() == ours
+    finally:
+        install()
+
+
+CACHED = """
+    import torch
+    from torch._dynamo.utils import counters
+    {padding}
+    @torch.compile
+    def program(x):
+        {inner_padding}
+        assert (x > 0).all(), "not positive"
+        return x * 2
+
+    program(torch.ones(3))
+    try:
+        program(-torch.ones(3))
+    except RuntimeError as error:
+        hit = counters["inductor"]["fxgraph_cache_hit"] + counters["dynamo_cache"]["dynamo_cache_hit"]
+        print(type(error).__name__, getattr(error, "lineno", None), "hit" if hit else "miss")
+"""
+
+
+@pytest.mark.parametrize("precompile", ["0", "1"])
+def test_caches_are_never_stale(python, tmp_path, precompile):
+    # Sharing the compiled headers and CPU probes of earlier tests saves most of the time.
+    salt = str(tmp_path)
+
+    def run(padding="", **env):
+        source = CACHED.format(padding="", inner_padding=padding)
+        source = source.replace('"not positive"', repr(salt)).replace(
+            "program", tmp_path.name + name
+        )
+        return python(source, TORCH_CACHING_PRECOMPILE=precompile, **env).stdout.strip()
+
+    name = f"_{abs(hash(salt))}"
+    upgraded = tmp_path / "upgraded" / "inductor_device_assert"
+    shutil.copytree(Path(inductor_device_assert.__file__).parent, upgraded)
+    with (upgraded / "_site.py").open("a") as source:
+        source.write("# A new version.\n")
+
+    assert run(INDUCTOR_DEVICE_ASSERT="0") == "RuntimeError None miss"
+    assert run() == "DeviceAssertionError 8 miss"
+    assert run() == "DeviceAssertionError 8 hit"
+    assert run(INDUCTOR_DEVICE_ASSERT="0") == "RuntimeError None hit"
+    assert run(PYTHONPATH=str(upgraded.parent)) == "DeviceAssertionError 8 miss"
+    assert run(padding="\n").startswith("DeviceAssertionError 9")

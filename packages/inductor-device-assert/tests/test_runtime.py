@@ -1,0 +1,276 @@
+"""Waiting, `deferred()`, CUDA graphs, threads and streams. PYTEST_DONT_REWRITE"""
+
+import gc
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from inductor_device_assert import DeviceAssertionError, deferred
+
+SLEEP = 2 * 10**9  # GPU clock cycles: about a second.
+
+
+def positive(x):
+    assert (x > 0).all(), "not positive"
+    return x * 2
+
+
+def fails(function, *args):
+    try:
+        function(*args)
+    except DeviceAssertionError:
+        return True
+    return False
+
+
+def test_deferred_raises_at_the_latest_on_leaving(device):
+    compiled, x = torch.compile(positive), torch.ones(8, device=device)
+    with pytest.raises(DeviceAssertionError, match="not positive"), deferred():
+        compiled(x)
+        compiled(-x)
+    with deferred(), deferred():
+        assert compiled(x).tolist() == [2] * 8
+    assert not fails(compiled, x)
+
+
+def test_deferred_keeps_the_state_of_the_failing_call_and_its_error(device):
+    @torch.compile
+    def step(w, x):
+        assert (x < 9).all(), "too large"
+        assert (x > 0).all(), "not positive"
+        w.add_(x)
+
+    w, x = torch.zeros(4, device=device), torch.ones(4, device=device)
+    batches = [x, x, -x, x * 10, x, x]
+    step(torch.zeros_like(w), x)
+    with pytest.raises(DeviceAssertionError, match="not positive"), deferred():
+        if device == "cuda":
+            torch.cuda._sleep(SLEEP // 10)
+        for batch in batches:
+            step(w, batch)
+    assert w.tolist() == [2] * 4
+
+
+def test_deferred_orders_the_failures_of_different_graphs(device):
+    @torch.compile
+    def small(x):
+        assert (x < 9).all(), "too large"
+
+    compiled, x = torch.compile(positive), torch.ones(8, device=device)
+    with pytest.raises(DeviceAssertionError, match="too large"), deferred():
+        compiled(x)
+        small(x * 10)
+        compiled(-x)
+    assert not fails(compiled, x) and not fails(small, x)
+
+
+def test_deferred_failure_outranks_an_error_that_followed_it(device):
+    compiled, x = torch.compile(positive), torch.ones(8, device=device)
+    with pytest.raises(DeviceAssertionError), deferred():
+        compiled(-x)
+        raise KeyError
+    with pytest.raises(KeyError), deferred():
+        compiled(x)
+        raise KeyError
+
+
+def test_an_interrupted_block_leaves_no_failure_behind(device, uses_triton):
+    compiled, x = torch.compile(positive), torch.ones(8, device=device)
+    with pytest.raises(KeyboardInterrupt if uses_triton else DeviceAssertionError), deferred():
+        compiled(-x)
+        raise KeyboardInterrupt
+    assert not fails(compiled, x)
+
+
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_deferred_backward_does_not_index_with_the_bad_ids(device, mode):
+    @torch.compile(mode=mode, dynamic=mode is None)
+    def loss(w, ids):
+        assert (ids < 8).all(), "id too large"
+        return F.cross_entropy(F.embedding(ids, w), ids)
+
+    w, ids = torch.randn(8, 8, device=device, requires_grad=True), torch.arange(6, device=device)
+    (want,) = torch.autograd.grad(F.cross_entropy(w[ids], ids), w)
+    for _ in range(4):
+        with pytest.raises(DeviceAssertionError, match="id too large"), deferred():
+            torch.autograd.grad(loss(w, ids + 10**9), w)
+        torch.testing.assert_close(torch.autograd.grad(loss(w, ids), w)[0], want)
+
+
+def test_deferred_inside_a_compiled_function(device):
+    @torch.compile
+    def outer(x):
+        with deferred():
+            return positive(x + 1)
+
+    x = torch.ones(8, device=device)
+    assert outer(x).tolist() == [4] * 8
+    with pytest.raises(AssertionError, match="not positive"):
+        outer(-x)
+
+
+def test_first_called_in_inference_mode(device):
+    compiled, x = torch.compile(positive), torch.ones(8, device=device)
+    with torch.inference_mode():
+        assert [fails(compiled, x), fails(compiled, -x), fails(compiled, x)] == [False, True, False]
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("own_streams", [False, True])
+@pytest.mark.parametrize("defer", [False, True])
+def test_the_error_reaches_the_thread_that_caused_it(device, own_streams, defer):
+    compiled, x = torch.compile(positive), torch.ones(1 << 16, device=device)
+    compiled(x)
+    accelerator, inputs, start = torch.get_device_module(device), [x, -x], threading.Barrier(4)
+    accelerator.synchronize()
+    call = deferred()(lambda x: compiled(x)) if defer else compiled
+
+    def caller(number):
+        start.wait()
+        with accelerator.stream(accelerator.Stream() if own_streams else None):
+            return {fails(call, inputs[number % 2]) for _ in range(200)}
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(caller, range(4))) == [{False}, {True}] * 2
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+@pytest.mark.parametrize("train", [False, True])
+def test_a_thousand_alternating_calls_with_flat_memory(device, mode, train):
+    if device == "cpu" and (mode or train):
+        pytest.skip("the same code as without")
+    compiled = torch.compile(positive, mode=mode)
+    x = torch.ones(64, 64, device=device, requires_grad=train)
+    bad = (-x).detach().requires_grad_(train)
+
+    def alternate(times):
+        for _ in range(times):
+            assert fails(compiled, bad)
+            y = compiled(x)
+            assert y[-1, -1] == 2
+            if train:
+                torch.autograd.grad(y.sum(), x)
+            del y
+        gc.collect()
+        on_gpu = torch.cuda.memory_reserved() + torch.cuda.memory_allocated()
+        return tracemalloc.get_traced_memory()[0], on_gpu
+
+    alternate(10)
+    tracemalloc.start()
+    try:
+        (host_before, gpu_before), (host_after, gpu_after) = alternate(10), alternate(500)
+    finally:
+        tracemalloc.stop()
+    assert gpu_after == gpu_before
+    assert host_after - host_before < 20_000
+    assert not torch._dynamo.utils.counters["inductor"].pop("cudagraph_skips", 0) or not mode
+
+
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_the_host_waits_for_the_last_check_and_not_for_the_stream(gpu, mode):
+    @torch.compile(mode=mode)
+    def program(x):
+        assert (x >= 0).all(), "negative"
+        for _ in range(20):
+            x = x @ x
+        return x
+
+    x = torch.zeros(8192, 8192, device=gpu)
+    for _ in range(4):
+        torch.cuda.synchronize()
+        program(x)
+    assert not torch.cuda.current_stream().query()
+    assert fails(program, x - 1)
+
+
+@pytest.mark.parametrize("options", [{}, {"triton.cudagraphs": True}, {"cpp_wrapper": True}])
+def test_deferred_calls_do_not_wait_in_forward_or_backward(gpu, options):
+    def hook(grad):
+        assert grad.isfinite().all()
+        return grad
+
+    @torch.compile(options=options)
+    def program(x):
+        y = positive(x)
+        y.register_hook(hook)
+        return (y * y).sum()
+
+    x = torch.ones(8, device=gpu, requires_grad=True)
+    for _ in range(4):
+        torch.autograd.grad(program(x), x)
+    with deferred():
+        torch.cuda._sleep(SLEEP)
+        torch.autograd.grad(program(x), x)
+        assert not torch.cuda.current_stream().query()
+
+
+def test_a_stop_splits_a_cuda_graph(gpu):
+    @torch.library.custom_op("assert_tests::take", mutates_args=[])
+    def take(w: torch.Tensor, i: torch.Tensor) -> torch.Tensor:
+        return w[i]
+
+    take.register_fake(lambda w, i: w[i])
+
+    @torch.compile(mode="reduce-overhead")
+    def program(w, i):
+        assert (i < 4).all(), "id too large"
+        y = take(w.sin(), i)
+        assert y.isfinite().all(), "not finite"
+        return y + w[i]
+
+    w, i = torch.ones(4, device=gpu), torch.tensor([3], device=gpu)
+    for _ in range(4):
+        assert fails(program, w, i + 10**9) and fails(program, w / 0, i)
+        torch.testing.assert_close(program(w, i), w[i].sin() + 1)
+
+
+TRAPS = """
+    import sys, torch
+    from inductor_device_assert import DeviceAssertionError, deferred
+
+    def statement(x):
+        assert (x > 0).all(), "not positive"
+        return x * 2
+
+    def async_op(x):
+        torch._assert_async((x > 0).all(), "not positive")
+        return x * 2
+
+    situation, x = sys.argv[1], torch.ones(8, device="cuda")
+    if situation == "captured":
+        compiled = torch.compile(statement, options={"assert_indirect_indexing": False})
+        compiled(x)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            y = compiled(x)
+        run = lambda: (graph.replay(), y)[1]
+    else:
+        compiled = torch.compile(async_op, mode=situation)
+        run = lambda: compiled(x)
+        for _ in range(4):
+            try:
+                with deferred():
+                    compiled(-x)
+                sys.exit("silent")
+            except DeviceAssertionError:
+                pass
+    print(run().sum().item(), flush=True)
+    x.neg_()
+    torch.cuda._sleep(10**9)
+    y = run()
+    print("did not wait", not torch.cuda.current_stream().query(), flush=True)
+    print("reached the host", y.sum().item())
+"""
+
+
+@pytest.mark.parametrize("situation", ["captured", "default", "reduce-overhead"])
+def test_traps_where_nothing_waits(gpu, python, situation):
+    done = python(TRAPS, situation, ok=False)
+    assert done.stdout.startswith("16.0\ndid not wait True\n")
+    assert "reached the host" not in done.stdout
+    assert "not positive at " in done.stdout + done.stderr
