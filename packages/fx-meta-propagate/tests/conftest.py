@@ -4,10 +4,9 @@ import os
 import subprocess
 import sys
 
+import fx_meta_propagate
 import pytest
 import torch
-
-import fx_meta_propagate
 
 
 @pytest.fixture(autouse=True)

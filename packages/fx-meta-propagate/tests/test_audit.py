@@ -2,11 +2,10 @@ import zipfile
 
 import pytest
 import torch
-from torch import fx, nn
-from torch.export import export
-
 from fx_meta_propagate import audit, origin
 from fx_meta_propagate._cli import main
+from torch import fx, nn
+from torch.export import export
 
 
 class Gate(nn.Module):

@@ -1,10 +1,9 @@
 import pytest
 import torch
+from fx_meta_propagate import audit_pass, propagating
 from torch import fx, nn
 from torch.export import export
 from torch.fx.passes.infra.pass_base import PassResult
-
-from fx_meta_propagate import audit_pass, propagating
 
 
 def function(x):

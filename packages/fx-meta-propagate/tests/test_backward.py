@@ -1,10 +1,9 @@
 import torch
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from fx_meta_propagate import audit, origin
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx.traceback import annotate
-
-from fx_meta_propagate import audit, origin
 
 
 def backward_graph(model):
@@ -37,7 +36,9 @@ def test_sum_of_gradients_has_the_annotation_that_they_agree_on(operations):
 def test_recomputed_nodes_keep_their_place(operations):
     def function(x):
         with annotate({"block": 2}):
-            return torch.utils.checkpoint.checkpoint(lambda v: v.cos().exp(), x, use_reentrant=False)
+            return torch.utils.checkpoint.checkpoint(
+                lambda v: v.cos().exp(), x, use_reentrant=False
+            )
 
     for node in operations(backward_graph(function)):
         assert origin(node).annotation == {"block": 2}

@@ -7,9 +7,8 @@ import sys
 
 import pytest
 import torch
-from torch.export import Dim, export, unflatten
-
 from fx_meta_propagate import audit, origin
+from torch.export import Dim, export, unflatten
 
 SEEDS = range(int(os.environ.get("FX_META_PROPAGATE_SEEDS", "6")))
 

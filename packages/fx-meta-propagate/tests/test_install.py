@@ -3,11 +3,10 @@ import importlib
 import sys
 import warnings
 
+import fx_meta_propagate
 import pytest
 import torch
 import torch.fx.passes.split_module
-
-import fx_meta_propagate
 from fx_meta_propagate import install, is_installed, uninstall
 from fx_meta_propagate._hooks.finder import ImportWatcher
 from fx_meta_propagate._hooks.table import HOOKS
@@ -20,9 +19,12 @@ def test_import_torch_installs_it_and_loads_nothing_heavy(python):
         "import sys, torch\n"
         "print(sys.modules['fx_meta_propagate'].is_installed())\n"
         "print([m for m in ('sympy', 'torch._dynamo', 'torch._inductor.lowering',"
-        " 'fx_meta_propagate._origin') if m in sys.modules])"
+        " 'fx_meta_propagate._origin') if m in sys.modules])\n"
+        "from fx_meta_propagate._hooks import _patches\n"
+        "print([(name, p.name) for name, m in list(sys.modules.items()) for p in _patches"
+        " if type(m) is type(sys) and vars(m).get(p.name) is p.original])"
     )
-    assert printed == "True\n[]\n"
+    assert printed == "True\n[]\n[]\n"
 
 
 def test_package_may_come_first_and_autoload_can_be_switched_off(python):
@@ -40,7 +42,9 @@ def test_package_may_come_first_and_autoload_can_be_switched_off(python):
 
 
 def hooked_functions():
-    rows = [(m, path) for m in HOOKS if m.startswith("torch.") for path, _, hook in HOOKS[m] if hook]
+    rows = [
+        (m, path) for m in HOOKS if m.startswith("torch.") for path, _, hook in HOOKS[m] if hook
+    ]
     return [functools.reduce(getattr, p.split("."), importlib.import_module(m)) for m, p in rows]
 
 
@@ -63,7 +67,9 @@ def test_install_is_idempotent_and_uninstall_undoes_it(stock):
 def test_every_hook_can_be_loaded():
     for _, _, hook in (row for rows in HOOKS.values() for row in rows if row[2]):
         module, name = hook.split(".")
-        assert callable(getattr(importlib.import_module(f"fx_meta_propagate._hooks.{module}"), name))
+        assert callable(
+            getattr(importlib.import_module(f"fx_meta_propagate._hooks.{module}"), name)
+        )
 
 
 def test_another_wrapper_on_top_survives_uninstall(stock):

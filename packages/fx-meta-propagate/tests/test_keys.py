@@ -2,11 +2,10 @@
 
 import pytest
 import torch
+from fx_meta_propagate import propagating, register_key
 from torch import fx, nn
 from torch.export import export, unflatten
 from torch.fx.traceback import annotate
-
-from fx_meta_propagate import propagating, register_key
 
 X = torch.ones(2, 4)
 

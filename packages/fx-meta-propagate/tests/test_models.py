@@ -3,13 +3,12 @@
 import pytest
 import torch
 from functorch.compile import make_boxed_func
+from fx_meta_propagate import audit, origin
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch.export import Dim, export
 from torch.fx.passes.regional_inductor import _create_inductor_marked_regions
 from torch.fx.traceback import annotate
-
-from fx_meta_propagate import audit, origin
 
 transformers = pytest.importorskip("transformers")
 
@@ -18,7 +17,7 @@ SMALL = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "
 CONFIGS = {
     "llama": {**SMALL, "num_hidden_layers": 1, "num_key_value_heads": 1, "use_cache": False},
     "bert": {**SMALL, "num_hidden_layers": 1},
-    "gpt2": {"n_embd": 16, "n_head": 2, "n_layer": 1, "vocab_size": 50, "use_cache": False},
+    "gpt_neox": {**SMALL, "num_hidden_layers": 1, "use_cache": False},
     "resnet": {"embedding_size": 4, "hidden_sizes": [8, 8], "depths": [1, 1]},
 }
 

@@ -5,11 +5,10 @@ import random
 
 import pytest
 import torch
+from fx_meta_propagate import audit, origin, propagating
 from torch import fx, nn
 from torch.export import export
 from torch.fx.traceback import annotate
-
-from fx_meta_propagate import audit, origin, propagating
 
 aten = torch.ops.aten
 X = torch.ones(2, 2)
@@ -112,7 +111,9 @@ def test_inserted_nodes_go_with_a_neighbour(gm, chain):
     with propagating(gm):
         for user in (sin, cos):
             with gm.graph.inserting_before(user):
-                user.replace_input_with(*user.args, gm.graph.call_function(aten.clone.default, user.args))
+                user.replace_input_with(
+                    *user.args, gm.graph.call_function(aten.clone.default, user.args)
+                )
     assert origin(sin.args[0]).source == origin(cos.args[0]).source == "a = x.sin()"
     assert "from_node" not in cos.args[0].meta
 
@@ -169,6 +170,12 @@ def test_removing_a_node_leaves_its_input_alone(gm, chain):
     assert origin(chain[0]) == before
 
 
+def test_replacing_a_node_by_a_constant(gm, chain):
+    with propagating(gm):
+        chain[0].replace_all_uses_with(1.0)
+    assert chain[1].args == (1.0,)
+
+
 def test_subgraphs(operations):
     class Branch(nn.Module):
         def forward(self, x):
@@ -194,7 +201,7 @@ def test_plain_module_is_refused():
         pass
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(100))
 def test_any_sequence_of_rewrites_tracks_exactly_the_lines_it_covers(seed):
     rng, graph = random.Random(seed), fx.Graph()
     node, covers = graph.placeholder("x"), {}

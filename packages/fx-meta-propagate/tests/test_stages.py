@@ -6,14 +6,13 @@ from unittest import mock
 import pytest
 import torch
 from functorch.compile import make_boxed_func
+from fx_meta_propagate import origin
 from torch import fx, nn
 from torch._dynamo.backends.common import aot_autograd
 from torch.export import Dim, export
 from torch.fx.experimental.const_fold import split_const_subgraphs
 from torch.fx.passes.split_module import split_module
 from torch.fx.traceback import annotate
-
-from fx_meta_propagate import origin
 
 FIRST, SECOND = {"part": "first"}, {"part": "second"}
 
@@ -370,3 +369,5 @@ def test_quantization(training, operations):
         weight, (result,) = node.args[1], node.users
         assert [origin(n).annotation for n in (node, weight, result)] == [annotation] * 3
         assert origin(weight).inferred
+    for place in map(origin, operations(gm)):
+        assert ("self.head" in place.source) == (place.annotation == SECOND)

@@ -210,7 +210,9 @@ class _Judge:
         if annotation and _SHARED not in annotation:
             lost.append("custom")
         if source and _OWN in annotation:  # else it is a merge, which may drop what is disputed
-            lost += [k for k in ("debug_handle", *_keys.registered) if k in source.meta.keys() - meta]
+            lost += [
+                k for k in ("debug_handle", *_keys.registered) if k in source.meta.keys() - meta
+            ]
 
         wrong, detail = [], ""
         if source is None and meta.get("stack_trace"):

@@ -23,7 +23,7 @@ STEERING = frozenset(
 
 def has_place(node: Node) -> bool:
     """Whether `node` is an operation with anything to hand on."""
-    return is_operation(node) and any(node.meta.get(k) for k in (*_keys.PLACE, *_keys.registered))
+    return is_operation(node) and any(map(node.meta.get, (*_keys.PLACE, *_keys.registered)))
 
 
 def place_of(meta: Meta) -> dict[str, Any]:
@@ -90,7 +90,9 @@ def other_places(own: Meta, metas: Sequence[Meta]) -> list[dict[str, Any]]:
 def lineage(sources: Sequence[Node]) -> dict[str, Any]:
     """The ancestry of a node that replaces `sources`."""
     action = NodeSourceAction.REPLACE
-    ancestry: dict[str, Any] = {"from_node": [NodeSource(n, "propagating", action) for n in sources]}
+    ancestry: dict[str, Any] = {
+        "from_node": [NodeSource(n, "propagating", action) for n in sources]
+    }
     handles = [node.meta["debug_handle"] for node in sources if "debug_handle" in node.meta]
     return ancestry | ({"debug_handle": handles[0]} if handles else {})
 
@@ -113,6 +115,8 @@ def fill_from_neighbours(bare: Sequence[Node], withheld: Collection[str] = ()) -
         _fill_from_first(node, node.all_input_nodes, withheld)
     for node in reversed(bare):
         _fill_from_first(node, node.users, withheld)
+    for node in bare:  # unused nodes whose input has only now got a place
+        _fill_from_first(node, node.all_input_nodes, withheld)
 
 
 def _fill_from_first(node: Node, neighbours: Iterable[Node], withheld: Collection[str]) -> None:
@@ -125,4 +129,6 @@ def _fill_from_first(node: Node, neighbours: Iterable[Node], withheld: Collectio
 
 def place_like(node: Node, neighbour: Node, withheld: Collection[str] = ()) -> None:
     # A registered key is a fact about one node, which a mere neighbour doesn't share.
-    fill(node, {key: neighbour.meta[key] for key in _keys.PLACE if neighbour.meta.get(key)}, withheld)
+    fill(
+        node, {key: neighbour.meta[key] for key in _keys.PLACE if neighbour.meta.get(key)}, withheld
+    )

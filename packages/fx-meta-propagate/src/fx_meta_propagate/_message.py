@@ -56,7 +56,8 @@ def compose(text: str, check: Check, place: Origin) -> str:
     composed = (headline or stock or "Runtime assertion failed") + describe(place)
     if headline and stock:
         composed += f"\n  {stock}"
-    return composed
+    # FX deletes any line of generated code that holds this marker, and the assert with it.
+    return composed.replace("# COUNTER", "#\N{NO-BREAK SPACE}COUNTER")
 
 
 def with_values(text: str, check: Check, values: Mapping[str, Any], rest: Mapping[str, Any]) -> str:

@@ -36,12 +36,19 @@ def _seat_of(node: Node) -> Stack:
     return seat(node.meta.get("nn_module_stack") or {})
 
 
+def _has_a_seat(node: Node) -> bool:
+    """torch has a stack for nodes that `unflatten` is to leave with whichever module is open."""
+    stack = node.meta.get("nn_module_stack") or {}
+    anywhere = any(key.startswith("_empty_nn_module_stack") for key in stack)
+    return node.op not in ("placeholder", "output") and not anywhere
+
+
 def reseat(graph: Graph, hoisted: Collection[Node], for_asserts: Collection[Node]) -> None:
     """Make the stacks of the `hoisted` nodes fit their position in `graph`.
 
     Those in `for_asserts` feed only asserts, so they may go with the module that starts next.
     """
-    body = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
+    body = [node for node in graph.nodes if _has_a_seat(node)]
     runs = [list(run) for _, run in groupby(body, hoisted.__contains__)]
     for i, run in enumerate(runs):
         if run[0] not in hoisted:

@@ -15,7 +15,10 @@ from . import _keys
 
 _FRAME = re.compile(r'^ *File "(.+)", line (\d+), in .*(?:\n {4}(.*))?', re.MULTILINE)
 # A saved program names the files of another machine, so libraries are known by their folder too.
-_LIBRARY = re.compile(r"-packages[\\/](torch|functorch|sympy|typing_extensions)(?:[\\/]|\.py)")
+_LIBRARY = re.compile(
+    r"-packages[\\/](torch|functorch|sympy|typing_extensions)(?:[\\/]|\.py)"
+    r"|[\\/]inductor_device_assert[\\/]"  # a check belongs to its caller
+)
 _OWN_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # What torch writes where it has no trace, and the code that it generates from a graph.

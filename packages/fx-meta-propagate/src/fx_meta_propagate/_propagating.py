@@ -7,7 +7,16 @@ from torch.fx import Node
 
 from . import _keys
 from ._graphs import Program, is_operation
-from ._inherit import agreed, combine, fill, fill_from_neighbours, has_place, lineage, other_places
+from ._inherit import (
+    agreed,
+    combine,
+    fill,
+    fill_from_neighbours,
+    has_place,
+    lineage,
+    other_places,
+    place_like,
+)
 from ._rewrite import Rewrite, watching
 
 
@@ -30,33 +39,38 @@ def settle(rewrite: Rewrite, withheld: Collection[str] = (), copied: bool = Fals
 
     `copied` says that the pass copies one replaced node's metadata blindly, as Inductor's do.
     """
-    _merge_duplicates(rewrite.duplicates, withheld)
-    if not (new_nodes := rewrite.new_nodes()):
-        return
-    placed = set()
+    for survivor, twins in rewrite.duplicates():
+        if has_place(survivor) and (twins := list(filter(has_place, twins))):
+            _record_merge(survivor, [survivor, *twins], withheld)
+            ancestry = lineage(twins)["from_node"]
+            survivor.meta["from_node"] = [*survivor.meta.get("from_node", ()), *ancestry]
+    unplaced = dict.fromkeys(rewrite.new_nodes)
     for group, replaced in rewrite.replacements():
-        if not (sources := [node for node in replaced if has_place(node)]):
-            # Replacing a weight is no reason to stay bare. Replacing a bare operation is.
-            placed.update(group if any(map(is_operation, replaced)) else ())
-            continue
-        inherited = combine(sources) | lineage(sources)
-        for node in filter(is_operation, group):
+        sources = list(filter(has_place, replaced))
+        inherited = combine(sources) | lineage(sources) if sources else {}
+        traces = {source.stack_trace for source in sources}
+        # Replacing a weight is no reason to stay bare. Replacing a bare operation is.
+        for node in group if any(map(is_operation, replaced)) else ():
+            if node.stack_trace not in traces and _lender(node):
+                continue
             if copied and len(sources) > 1:
                 _record_merge(node, sources, withheld)
             fill(node, inherited, withheld)
-        placed.update(group)
-    fill_from_neighbours([node for node in new_nodes if node not in placed], withheld)
+            del unplaced[node]
+    for node in unplaced:
+        if lender := _lender(node):
+            place_like(node, lender, withheld)
+            node.meta[_keys.INFERRED] = True
+    fill_from_neighbours(list(unplaced), withheld)
 
 
-def _merge_duplicates(duplicates: dict[Node, Node], withheld: Collection[str]) -> None:
-    absorbed: dict[Node, list[Node]] = {}
-    for old, survivor in duplicates.items():
-        if not old.users and has_place(old) and has_place(survivor):
-            absorbed.setdefault(survivor, []).extend([old, *absorbed.pop(old, ())])
-    for survivor, others in absorbed.items():
-        _record_merge(survivor, [survivor, *others], withheld)
-        ancestry = lineage(others)["from_node"]
-        survivor.meta["from_node"] = [*survivor.meta.get("from_node", ()), *ancestry]
+def _lender(node: Node) -> Node | None:
+    """The neighbour whose trace alone the pass gave to `node`. The rest must match that trace."""
+    if not node.stack_trace or "nn_module_stack" in node.meta or "custom" in node.meta:
+        return None
+    neighbours = (*node.all_input_nodes, *node.users)
+    lenders = (n for n in neighbours if "nn_module_stack" in n.meta or "custom" in n.meta)
+    return next((n for n in lenders if n.stack_trace == node.stack_trace), None)
 
 
 def _record_merge(node: Node, sources: list[Node], withheld: Collection[str]) -> None:

@@ -24,11 +24,16 @@ _copied_keys: list[str] = []  # those that we added to torch's list
 _COMPUTED_KEYS = ("val", "example_value", "tensor_meta", "unbacked_bindings")
 _CO_VARARGS = 0x04
 
+# Prefixes of the modules that may hold a hooked function under a name of their own. While torch is
+# being imported, only these parts of it can, and looking through the rest would triple our cost.
+_ANYONE = ("",)
+_EARLY_IMPORTERS = ("torch.export", "torch._export", "torch.fx", "torch._higher_order_ops")
+
 
 def autoload() -> None:
     """The `torch.backends` entry point."""
     if os.environ.get("FX_META_PROPAGATE") != "0":
-        install()
+        _install(_EARLY_IMPORTERS)
 
 
 def install() -> None:
@@ -36,11 +41,15 @@ def install() -> None:
 
     If a hook doesn't fit this torch, there is one warning, and all of torch stays stock.
     """
+    _install(_ANYONE)
+
+
+def _install(importers: tuple[str, ...]) -> None:
     global _watcher
     if _watcher is None:
-        _watcher = ImportWatcher(HOOKS, lambda name: _patch_modules([name]))
+        _watcher = ImportWatcher(HOOKS, lambda name: _patch_modules([name], _ANYONE))
         sys.meta_path.insert(0, _watcher)
-        _patch_modules([name for name in HOOKS if name in sys.modules])
+        _patch_modules([name for name in HOOKS if name in sys.modules], importers)
 
 
 def uninstall() -> None:
@@ -49,7 +58,7 @@ def uninstall() -> None:
     if _watcher in sys.meta_path:
         sys.meta_path.remove(_watcher)
     _watcher = None
-    _rebind({patch.name: (patch.wrapper, patch.original) for patch in _patches})
+    _rebind({patch.name: (patch.wrapper, patch.original) for patch in _patches}, _ANYONE)
     while _patches:
         _patches.pop().undo()
     while _copied_keys:
@@ -110,7 +119,7 @@ class _Patch:
             setattr(self.owner, self.name, self.original)
 
 
-def _patch_modules(names: list[str]) -> None:
+def _patch_modules(names: list[str], importers: tuple[str, ...]) -> None:
     if not is_installed():  # uninstalled while the module was being imported
         return
     first = len(_patches)
@@ -123,7 +132,7 @@ def _patch_modules(names: list[str]) -> None:
                 return
     if "torch.fx.proxy" in names:
         _extend_copied_keys()
-    _rebind({patch.name: (patch.original, patch.wrapper) for patch in _patches[first:]})
+    _rebind({patch.name: (patch.original, patch.wrapper) for patch in _patches[first:]}, importers)
 
 
 def _apply(module: str, hook: Hook) -> None:
@@ -143,15 +152,15 @@ def _apply(module: str, hook: Hook) -> None:
         _patches.append(_Patch(f"{module}.{path}", owner, name, handler))
 
 
-def _rebind(swaps: dict[str, tuple[Any, Any]]) -> None:
+def _rebind(swaps: dict[str, tuple[Any, Any]], importers: tuple[str, ...]) -> None:
     """Reach the modules that imported a function by name before it was swapped."""
-    names = set(swaps)
-    for module in list(sys.modules.values()):
+    for name in [name for name in list(sys.modules) if name.startswith(importers)]:
+        module = sys.modules.get(name)
         if type(module) is type(sys):  # a lazy module might import things when it is looked at
             namespace = module.__dict__
-            for name in namespace.keys() & names:
-                if namespace[name] is swaps[name][0]:
-                    namespace[name] = swaps[name][1]
+            for key in swaps.keys() & namespace.keys():
+                if namespace[key] is swaps[key][0]:
+                    namespace[key] = swaps[key][1]
 
 
 def _give_up(label: str, error: Exception) -> None:

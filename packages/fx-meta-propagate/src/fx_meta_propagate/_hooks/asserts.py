@@ -9,10 +9,11 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, canonicalize_bool_ex
 
 from .. import _keys
 from .._graphs import graphs, regenerate
-from .._inherit import Meta, move_to
+from .._inherit import Meta, has_place, move_to
 from .._message import compose, condition_of, headline_of
 from .._module_stacks import reseat
 from .._origin import origin, source_line
+from .._rewrite import Rewrite
 from .checks import requests
 from .edits import listening
 from .tracing import drop_foreign_keys
@@ -32,7 +33,6 @@ def insert(
     **kwargs: Any,
 ) -> None:
     graph = gm.graph
-    old = set(graph.nodes)
     # A retraced graph has its asserts already. The pass drops them and makes them again.
     in_graph: dict[Any, Meta] = {}
     for node in graph.nodes:
@@ -42,33 +42,32 @@ def insert(
             in_graph.setdefault(_condition(node), node.meta)
     in_graph.pop(None, None)
 
-    replaces: dict[Node, Node] = {}
-
-    def replaced(was: Node, now: Node) -> None:
-        if source_line(was.meta):
-            replaces.setdefault(now, was)
-
-    with listening(graph, replaced, lambda _: None):
+    rewrite = Rewrite(graph)
+    with listening(graph, rewrite.created, rewrite.erasing):
         original(gm, shape_env, name, export, **kwargs)
 
+    new = set(rewrite.new_nodes)
     recorded = requests(shape_env)
     position = {node: i for i, node in enumerate(graph.nodes)}
-    hoisted, for_asserts, made_for_assert = set(), set(), set()
+    hoisted: set[Node] = set()
+    for_asserts: set[Node] = set()  # used by nothing else
+    made_for_assert: set[Node] = set()  # used by one first
     for node in reversed(graph.nodes):  # so that a node's users have their place before it
         if node.target is ASSERT or (node.users and for_asserts.issuperset(node.users)):
             for_asserts.add(node)
         is_own_check = node.meta.pop(_OWN, False)
-        if node not in old and not is_own_check and node.op in ("call_function", "call_method"):
+        if node in new and not is_own_check:
             hoisted.add(node)
+            replaced = next(filter(origin, rewrite.predecessors.get(node, ())), None)
             user = min(node.users, key=position.__getitem__, default=None)
             if node.target is ASSERT:
                 _place_assert(node, in_graph, recorded)
             elif user is not None and (user.target is ASSERT or user in made_for_assert):
                 made_for_assert.add(node)
-                _place_scalar(node, user, replaces.get(node))
+                _place_scalar(node, user, replaced)
             else:
-                _place_scalar(node, replaces.get(node, user), replaces.get(node))
-                if node not in replaces:
+                _place_scalar(node, replaced or user, replaced)
+                if user is not None and replaced is None:
                     node.meta[_keys.INFERRED] = True
     if export and hoisted:
         reseat(graph, hoisted, for_asserts)
@@ -107,7 +106,7 @@ def _place_assert(node: Node, in_graph: Mapping[Any, Meta], recorded: Mapping[An
 
 
 def _place_scalar(node: Node, source: Node | None, replaced: Node | None) -> None:
-    if source is not None and source_line(source.meta):
+    if source is not None and has_place(source):
         _move(node, source.meta)
     if replaced is not None:
         node.meta.update({key: replaced.meta[key] for key in _keys.LINEAGE if key in replaced.meta})
@@ -136,7 +135,7 @@ def finish_export(original: Callable[..., Any], *, mod: torch.nn.Module, **kwarg
         asserts = graph.find_nodes(op="call_function", target=ASSERT)
         for node in asserts:
             if len(node.args) == 2 and (place := origin(node)):
-                node.update_arg(1, compose(_text(node), node.meta.get(_keys.CHECK) or {}, place))
+                node.update_arg(1, compose(_text(node), node.meta.get(_keys.CHECK, {}), place))
         if asserts:
             regenerate(graph)
     return artifact

@@ -81,7 +81,7 @@ def _asker(shape_env: ShapeEnv, condition: Any) -> Meta:
         request["nn_module_stack"] = tracing.module_stack(state, request.get("nn_module_stack", {}))
     elif node is not None:
         state.from_dynamo.append(request)
-    check: Check = {**(request.get(_keys.CHECK) or known.get(_keys.CHECK) or {})}
+    check: Check = request.get(_keys.CHECK, known.get(_keys.CHECK, {})).copy()
     if "message" not in check:
         check |= evaluate_message(_pending_message(), shape_env)
     # A retraced check keeps its names. A bound that follows from it may have fewer symbols.
@@ -89,7 +89,7 @@ def _asker(shape_env: ShapeEnv, condition: Any) -> Meta:
         if node is not None:
             from .dynamo import local_values
 
-            values = local_values()
+            values: Mapping[str, Any] = local_values()
         else:
             values = _locals_at(stack.inside or stack.outside)
         filename, lineno, _ = source_line(request) or ("", 0, "")
@@ -113,12 +113,15 @@ def _statement(filename: str, lineno: int) -> str:
 def name_symbols(condition: Any, values: Mapping[str, Any], filename: str, lineno: int) -> Check:
     """Find the symbols of `condition` among local `values`, preferring the names on that line."""
     words = set(re.findall(r"\w+", _statement(filename, lineno)))
-    scalars, sizes = [], []
+    scalars: list[tuple[str, Any]] = []
+    sizes: list[tuple[str, Any]] = []
     for name, value in values.items():
         if isinstance(value, torch.SymInt | torch.SymFloat):
             scalars.append((name, value.node._expr))
         elif isinstance(value, torch.Tensor) and name in words and not value.is_nested:
-            dims = [(i, d) for i, d in enumerate(value.shape) if isinstance(d, torch.SymInt)]
+            dims: list[Any] = [
+                (i, d) for i, d in enumerate(value.shape) if isinstance(d, torch.SymInt)
+            ]
             sizes += [(f"{name}.shape[{i}]", dim.node._expr) for i, dim in dims]
     named: dict[Any, str] = {}
     written = [(name, expr) for name, expr in scalars if name in words]

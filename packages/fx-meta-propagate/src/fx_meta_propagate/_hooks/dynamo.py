@@ -70,8 +70,9 @@ def call(
     if isinstance(value := _value(tx, condition), torch.SymBool | torch.SymInt):
         check |= name_symbols(value.node.expr, local_values(), tx.f_code.co_filename, tx.lineno)
     others = {key: value for key, value in kwargs.items() if key != "message"}
-    if name == "_check_with":  # its message has no default
-        others["message"] = torch._dynamo.variables.ConstantVariable.create(None)
+    if name == "_check_with":  # a graph can't hold an exception class, and asserts don't keep it
+        self, args, at = type(self)(torch._check), [condition], 1
+        others = {}
     meta = fx_traceback.get_current_meta()
     meta[_keys.CHECK] = check
     try:

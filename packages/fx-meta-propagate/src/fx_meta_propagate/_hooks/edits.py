@@ -1,4 +1,7 @@
-"""Listen to the edits made to a graph, through GraphModule's node hooks."""
+"""Listen to the edits made to a graph, through GraphModule's node hooks.
+
+The replace hook is not used: while one is registered, replacing a node by a constant crashes.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,26 +12,15 @@ from torch.fx import Graph, GraphModule, Node
 
 @contextmanager
 def listening(
-    graph: Graph, replaced: Callable[[Node, Node], None], erasing: Callable[[Node], None]
+    graph: Graph, created: Callable[[Node], None], erasing: Callable[[Node], None]
 ) -> Iterator[None]:
-    """Call `replaced(old, new)` for each use that is moved, and `erasing(node)` before erasure."""
+    """Call `created(node)` for each new node, and `erasing(node)` just before one is erased."""
     owner = graph.owning_module
     if not isinstance(owner, GraphModule):
         yield
         return
-    by_name = {node.name: node for node in graph.nodes}  # torch reports only the new node's name
 
-    def on_create(node: Node) -> None:
-        by_name[node.name] = node
-
-    def on_replace(old: Node, new: str, user: Node) -> None:
-        if by_name.setdefault(new, old) is not old:  # else `old` is just being renamed
-            replaced(old, by_name[new])
-
-    def on_erase(node: Node) -> None:
-        erasing(node)
-
-    def detach(module: Any) -> None:
+    def detach(module: GraphModule) -> None:
         for name, hook in hooks.items():
             if hook in getattr(module, name):
                 getattr(module, name).remove(hook)
@@ -36,9 +28,8 @@ def listening(
     # Plain functions, because deepcopy clones a bound method's object. A copy of the module
     # inherits the hooks, and sheds them at once.
     hooks: dict[str, Any] = {
-        "_create_node_hooks": on_create,
-        "_replace_hooks": on_replace,
-        "_erase_node_hooks": on_erase,
+        "_create_node_hooks": lambda node: created(node),
+        "_erase_node_hooks": lambda node: erasing(node),
         "_deepcopy_hooks": detach,
     }
     for name, hook in hooks.items():
@@ -47,4 +38,4 @@ def listening(
         yield
     finally:
         detach(owner)
-        by_name.clear()
+        hooks.clear()  # it and `detach` form a cycle, which would keep the graph until a collection

@@ -99,7 +99,7 @@ def _label(node: Node) -> str:
 
 
 def _add_values(text: str, node: Node, frame: FrameType) -> str:
-    check: Check = node.meta.get(_keys.CHECK) or {}
+    check: Check = node.meta.get(_keys.CHECK, {})
     operands = sorted(_operands(node), key=lambda operand: symbol_order(_symbol(operand)))
     then, now = check.get("symbols", []), [_symbol(operand) for operand in operands]
     # The names of input sizes have no order, so two of them can't be followed through a renaming.

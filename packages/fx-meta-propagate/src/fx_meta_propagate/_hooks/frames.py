@@ -21,7 +21,8 @@ _TRACER = Tracer.trace.__code__
 _GENERATED = "<eval_with_key>"
 _DYNAMO = os.path.join("_dynamo", "convert_frame.py")
 _DISPATCH = ("__torch_dispatch__", "__torch_function__")
-_LAYERS = re.compile(r"torch[\\/](nn|ao|distributed)[\\/]")
+# The parts of torch whose `forward` functions are wrappers, not layers.
+_WRAPPERS = re.compile(r"torch[\\/](fx|export|_dynamo|_functorch|_higher_order_ops)[\\/]")
 
 
 class Stack(NamedTuple):
@@ -64,7 +65,7 @@ def _role(filename: str, function: str) -> str | None:
         return None
     if function in _DISPATCH or filename.endswith(_DYNAMO):
         return "implementation"
-    if is_user_file(filename) or (function == "forward" and _LAYERS.search(filename)):
+    if is_user_file(filename) or (function == "forward" and not _WRAPPERS.search(filename)):
         return "user"
     return None
 

@@ -153,25 +153,29 @@ def replace_pattern(original: Original, gm: GraphModule, *args: Any, **kwargs: A
         matches = original(gm, *args, **kwargs)
     for match in matches:
         for node in match.replacements:
-            # An exported replacement brings the lines of its own definition along.
-            for key in ("stack_trace", "nn_module_stack", "from_node"):
-                node.meta.pop(key, None)
+            # A traced replacement brings along the place of its own definition.
+            if "torch_fn" in node.meta or not node.stack_trace:
+                for key in ("stack_trace", "nn_module_stack", "from_node"):
+                    node.meta.pop(key, None)
     settle(rewrites[0])
     return matches
 
 
-def _run_inductor_pass(graph: GraphModule | Graph, run: Callable[[], Any]) -> Any:
+def _run_inductor_pass(graph: Any, run: Callable[[], Any]) -> Any:
+    if not isinstance(graph, GraphModule | Graph):
+        return run()
     with watching(graph) as rewrites:
         result = run()
     for rewrite in rewrites:
-        settle(rewrite, STEERING, copied=True)
+        if rewrite.edited:  # most passes find nothing to do
+            settle(rewrite, STEERING, copied=True)
     return result
 
 
 def match_patterns(original: Original, self: Any, gm: GraphModule | Graph) -> int:
-    if not self.patterns or not isinstance(gm, GraphModule | Graph):
-        return original(self, gm)
-    return _run_inductor_pass(gm, lambda: original(self, gm))
+    return (
+        _run_inductor_pass(gm, lambda: original(self, gm)) if self.patterns else original(self, gm)
+    )
 
 
 def inductor_pass(original: Original, self: Any, /, *args: Any, **kwargs: Any) -> Any:

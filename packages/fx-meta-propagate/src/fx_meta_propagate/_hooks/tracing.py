@@ -109,7 +109,9 @@ def complete(meta: dict[str, Any], state: Export, stack: frames.Stack) -> None:
 def _adopt(meta: dict[str, Any], inner: Meta) -> None:
     """Take over from a node whose generated code is being traced. Its modules are not ours."""
     annotation = {**meta.get("custom", {}), **(inner.get("custom") or {})}
-    adopted = place_of(inner) | {k: copy.copy(inner[k]) for k in _keys.unknown_to_torch() if k in inner}
+    adopted = place_of(inner) | {
+        k: copy.copy(inner[k]) for k in _keys.unknown_to_torch() if k in inner
+    }
     adopted.pop("nn_module_stack", None)
     meta.update(adopted, custom=annotation)
 
@@ -130,7 +132,9 @@ def module_stack(state: Export, inner: Stack) -> Stack:
             stack.update({path + at + call: (path, type_) for path in paths[:1]})
         elif (full := f"{_ROOT}.{_strip_root(path)}") in root.submodule_paths.values():
             stack.setdefault(full + at + call, (full, type_))
-    return _named_types({"L__self__" + _strip_root(k): (_strip_root(p), t) for k, (p, t) in stack.items()})
+    return _named_types(
+        {"L__self__" + _strip_root(k): (_strip_root(p), t) for k, (p, t) in stack.items()}
+    )
 
 
 def _strip_root(path: str) -> str:
@@ -159,7 +163,10 @@ def name_modules(original: Callable[..., None], gm: GraphModule, root_cls: type)
 
 def _named_types(stack: Stack) -> Stack:
     return {
-        key: (path, f"{type_.__module__}.{type_.__qualname__}" if isinstance(type_, type) else type_)
+        key: (
+            path,
+            f"{type_.__module__}.{type_.__qualname__}" if isinstance(type_, type) else type_,
+        )
         for key, (path, type_) in stack.items()
     }
 
