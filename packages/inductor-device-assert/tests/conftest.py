@@ -11,11 +11,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from inductor_device_assert import DeviceAssertionError
 from torch._inductor import config
 from torch._inductor.utils import run_and_get_code
 from torch.utils._pytree import tree_map_only
-
-from inductor_device_assert import DeviceAssertionError
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

@@ -4,9 +4,8 @@ import contextlib
 
 import pytest
 import torch
-from torch._dynamo.utils import counters
-
 from inductor_device_assert import DeviceAssertionError
+from torch._dynamo.utils import counters
 
 GOOD, BAD = torch.tensor([1.0, 2.0]), torch.tensor([1.0, -2.0])
 

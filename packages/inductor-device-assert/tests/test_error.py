@@ -6,10 +6,9 @@ import traceback
 
 import pytest
 import torch
+from inductor_device_assert import DeviceAssertionError
 from torch import nn
 from torch.fx.traceback import annotate
-
-from inductor_device_assert import DeviceAssertionError
 
 GOOD, BAD = (torch.tensor([1.0, 2.0]),), (torch.tensor([1.0, -2.0]),)
 MESSAGES = [

@@ -5,7 +5,6 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-
 from inductor_device_assert import DeviceAssertionError
 
 NAN = float("nan")

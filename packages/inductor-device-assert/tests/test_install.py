@@ -2,12 +2,12 @@
 
 import re
 import shutil
+import uuid
 from pathlib import Path
 
+import inductor_device_assert
 import pytest
 import torch
-
-import inductor_device_assert
 from inductor_device_assert import DeviceAssertionError, install, uninstall
 
 
@@ -99,43 +99,49 @@ def test_a_model_with_no_assert_gets_stocks_code(device, generated_code):
 CACHED = """
     import torch
     from torch._dynamo.utils import counters
-    {padding}
+
     @torch.compile
-    def program(x):
-        {inner_padding}
-        assert (x > 0).all(), "not positive"
+    def program_{name}(x):{padding}
+        assert (x > 0).all(), "{name}"
         return x * 2
 
-    program(torch.ones(3))
+    program_{name}(torch.ones(3))
     try:
-        program(-torch.ones(3))
+        program_{name}(-torch.ones(3))
     except RuntimeError as error:
-        hit = counters["inductor"]["fxgraph_cache_hit"] + counters["dynamo_cache"]["dynamo_cache_hit"]
-        print(type(error).__name__, getattr(error, "lineno", None), "hit" if hit else "miss")
+        hits = counters["inductor"]["fxgraph_cache_hit"]
+        hits += counters["dynamo_cache"]["dynamo_cache_hit"]
+        print(type(error).__name__, getattr(error, "lineno", None), "hit" if hits else "miss")
 """
+ABSENT = {"INDUCTOR_DEVICE_ASSERT": "0"}
 
 
-@pytest.mark.parametrize("precompile", ["0", "1"])
-def test_caches_are_never_stale(python, tmp_path, precompile):
-    # Sharing the compiled headers and CPU probes of earlier tests saves most of the time.
-    salt = str(tmp_path)
+@pytest.fixture
+def cached(python):
+    """Runs one program again and again. A new name is quicker than a new cache directory."""
+    name = uuid.uuid4().hex
 
     def run(padding="", **env):
-        source = CACHED.format(padding="", inner_padding=padding)
-        source = source.replace('"not positive"', repr(salt)).replace(
-            "program", tmp_path.name + name
-        )
-        return python(source, TORCH_CACHING_PRECOMPILE=precompile, **env).stdout.strip()
+        return python(CACHED.format(name=name, padding=padding), **env).stdout.strip()
 
-    name = f"_{abs(hash(salt))}"
+    return run
+
+
+def test_inductors_caches_are_never_stale(cached, tmp_path):
     upgraded = tmp_path / "upgraded" / "inductor_device_assert"
     shutil.copytree(Path(inductor_device_assert.__file__).parent, upgraded)
     with (upgraded / "_site.py").open("a") as source:
         source.write("# A new version.\n")
 
-    assert run(INDUCTOR_DEVICE_ASSERT="0") == "RuntimeError None miss"
-    assert run() == "DeviceAssertionError 8 miss"
-    assert run() == "DeviceAssertionError 8 hit"
-    assert run(INDUCTOR_DEVICE_ASSERT="0") == "RuntimeError None hit"
-    assert run(PYTHONPATH=str(upgraded.parent)) == "DeviceAssertionError 8 miss"
-    assert run(padding="\n").startswith("DeviceAssertionError 9")
+    assert cached() == "DeviceAssertionError 7 miss"
+    assert cached() == "DeviceAssertionError 7 hit"
+    assert cached(**ABSENT) == "RuntimeError None miss"
+    assert cached(PYTHONPATH=str(upgraded.parent)) == "DeviceAssertionError 7 miss"
+    assert cached(padding="\n") == "DeviceAssertionError 8 miss"
+
+
+def test_dynamos_precompile_cache_is_never_stale(cached):
+    precompile = {"TORCH_CACHING_PRECOMPILE": "1"}
+    assert cached(**precompile, **ABSENT) == "RuntimeError None miss"
+    assert cached(**precompile) == "DeviceAssertionError 7 miss"
+    assert cached(**precompile, padding="\n").startswith("DeviceAssertionError 8")

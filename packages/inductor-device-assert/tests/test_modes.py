@@ -4,9 +4,8 @@ import re
 
 import pytest
 import torch
-from torch._inductor import config
-
 from inductor_device_assert import DeviceAssertionError, deferred
+from torch._inductor import config
 
 pytestmark = pytest.mark.native
 
@@ -117,15 +116,8 @@ def test_freezing(device):
             compiled(x / 0)
 
 
-def test_a_wrapper_that_cannot_hold_a_record_gets_unfused_checks(as_eager, device):
-    if device == "cpu":
-        pytest.skip("this wrapper takes only Triton kernels")
-    for bad in (batch(largest=1000.0), batch(last_id=10**9)):
-        as_eager(step, batch(), bad, options={"fx_wrapper": True}, tolerance=1e-3)
-
-
 def test_halide_gets_unfused_checks():
-    pytest.importorskip("halide")
+    pytest.importorskip("halide")  # Not every platform has it.
 
     def program(w, x):
         assert (x > 0).all(), 'not "positive"'
@@ -134,7 +126,7 @@ def test_halide_gets_unfused_checks():
     w, x = torch.zeros(32), torch.ones(32)
     compiled = torch.compile(program, options={"cpu_backend": "halide"})
     compiled(w, x)
-    with pytest.raises(DeviceAssertionError, match='^not "positive"'):
+    with pytest.raises(DeviceAssertionError, match=r'^not "positive"'):
         compiled(w, -x)
     assert w.tolist() == [1] * 32
 

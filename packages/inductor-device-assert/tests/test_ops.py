@@ -5,7 +5,6 @@ import inspect
 import pytest
 import torch
 import torch.nn.functional as F
-
 from inductor_device_assert import DeviceAssertionError, deferred
 
 aten = torch.ops.aten

@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-
 from inductor_device_assert import DeviceAssertionError
 
 T, NAN = torch.tensor, float("nan")
@@ -110,6 +109,17 @@ def test_no_later_write_reaches_an_input(as_eager, program):
     as_eager(program, (ones(8, 8), ones(8, 8)), (ones(8, 8), ones(8, 8, last=NAN)))
 
 
+def test_a_write_stays_protected_when_its_loop_is_reshaped_to_fuse(as_eager):
+    def program(w, x, i):
+        old = w + 1
+        assert (i < 5).all(), "id too large"
+        w[2] = x[0] * 3
+        return old[i]
+
+    w, x, i = ones(5, 19), ones(5, 19), torch.arange(5)
+    as_eager(program, (w, x, i), (w, x, i + 1), dynamic=True)
+
+
 def test_no_later_write_reaches_a_buffer(device):
     class Model(torch.nn.Module):
         def __init__(self):
@@ -195,6 +205,17 @@ def test_a_later_integer_division_does_not_crash(as_eager):
         return a // b, a % b, torch.div(a, b, rounding_mode="trunc")
 
     as_eager(program, (T([6, 8, 9]), T([2, 4, 5])), (T([6, 8, 9]), T([2, 0, 5])))
+
+
+def test_a_check_for_zero_after_the_division_is_not_optimized_away(gpu):
+    @torch.compile
+    def program(a, b):
+        results = a % b, torch.div(a, b, rounding_mode="trunc")
+        assert (b != 0).all(), "zero divisor"
+        return results
+
+    with pytest.raises(DeviceAssertionError):
+        program(T([6, 8, 9], device=gpu), T([2, 0, 5], device=gpu))
 
 
 def test_a_later_op_does_not_replace_the_error(as_eager):

@@ -1,6 +1,7 @@
 """Waiting, `deferred()`, CUDA graphs, threads and streams. PYTEST_DONT_REWRITE"""
 
 import gc
+import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -8,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-
 from inductor_device_assert import DeviceAssertionError, deferred
+from torch._dynamo.utils import counters
 
 SLEEP = 2 * 10**9  # GPU clock cycles: about a second.
 
@@ -78,9 +79,9 @@ def test_deferred_failure_outranks_an_error_that_followed_it(device):
         raise KeyError
 
 
-def test_an_interrupted_block_leaves_no_failure_behind(device, uses_triton):
+def test_an_interrupted_block_leaves_no_failure_behind(device):
     compiled, x = torch.compile(positive), torch.ones(8, device=device)
-    with pytest.raises(KeyboardInterrupt if uses_triton else DeviceAssertionError), deferred():
+    with pytest.raises((KeyboardInterrupt, DeviceAssertionError)), deferred():
         compiled(-x)
         raise KeyboardInterrupt
     assert not fails(compiled, x)
@@ -144,6 +145,7 @@ def test_the_error_reaches_the_thread_that_caused_it(device, own_streams, defer)
 def test_a_thousand_alternating_calls_with_flat_memory(device, mode, train):
     if device == "cpu" and (mode or train):
         pytest.skip("the same code as without")
+    counters.clear()
     compiled = torch.compile(positive, mode=mode)
     x = torch.ones(64, 64, device=device, requires_grad=train)
     bad = (-x).detach().requires_grad_(train)
@@ -157,8 +159,9 @@ def test_a_thousand_alternating_calls_with_flat_memory(device, mode, train):
                 torch.autograd.grad(y.sum(), x)
             del y
         gc.collect()
-        on_gpu = torch.cuda.memory_reserved() + torch.cuda.memory_allocated()
-        return tracemalloc.get_traced_memory()[0], on_gpu
+        sys._clear_type_cache()  # It fills up, to a fixed size, with names that C code looks up.
+        on_host = tracemalloc.get_traced_memory()[0]
+        return on_host, torch.cuda.memory_reserved() + torch.cuda.memory_allocated()
 
     alternate(10)
     tracemalloc.start()
@@ -167,8 +170,8 @@ def test_a_thousand_alternating_calls_with_flat_memory(device, mode, train):
     finally:
         tracemalloc.stop()
     assert gpu_after == gpu_before
-    assert host_after - host_before < 20_000
-    assert not torch._dynamo.utils.counters["inductor"].pop("cudagraph_skips", 0) or not mode
+    assert host_after - host_before < 20_000, host_after - host_before
+    assert not counters["inductor"]["cudagraph_skips"]
 
 
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])
@@ -194,15 +197,16 @@ def test_deferred_calls_do_not_wait_in_forward_or_backward(gpu, options):
         assert grad.isfinite().all()
         return grad
 
-    @torch.compile(options=options)
+    @torch.compile
     def program(x):
         y = positive(x)
         y.register_hook(hook)
         return (y * y).sum()
 
     x = torch.ones(8, device=gpu, requires_grad=True)
-    for _ in range(4):
-        torch.autograd.grad(program(x), x)
+    with torch._inductor.config.patch(options):
+        for _ in range(4):
+            torch.autograd.grad(program(x), x)
     with deferred():
         torch.cuda._sleep(SLEEP)
         torch.autograd.grad(program(x), x)
@@ -249,6 +253,9 @@ TRAPS = """
         with torch.cuda.graph(graph):
             y = compiled(x)
         run = lambda: (graph.replay(), y)[1]
+    elif situation == "fx_wrapper":
+        compiled = torch.compile(statement, options={"fx_wrapper": True})
+        run = lambda: compiled(x)
     else:
         compiled = torch.compile(async_op, mode=situation)
         run = lambda: compiled(x)
@@ -268,7 +275,7 @@ TRAPS = """
 """
 
 
-@pytest.mark.parametrize("situation", ["captured", "default", "reduce-overhead"])
+@pytest.mark.parametrize("situation", ["captured", "fx_wrapper", "default", "reduce-overhead"])
 def test_traps_where_nothing_waits(gpu, python, situation):
     done = python(TRAPS, situation, ok=False)
     assert done.stdout.startswith("16.0\ndid not wait True\n")

@@ -17,7 +17,7 @@ _TORCH_NAMESPACES |= {"_c10d_functional", "_dtensor", "streams", "profiler", "rn
 # ATen names its index arguments consistently, and 0 is a valid value for them all.
 _INDEX_ARGUMENTS = {"index", "indices", "offsets", "offset2bag", "sorter", "target", "targets"}
 
-# Integer division by zero kills a CPU process. A GPU returns garbage.
+# Integer division by zero kills a CPU process.
 _DIVISIONS = {aten.div, aten.floor_divide, aten.fmod, aten.remainder, torch.ops.prims.div}
 _DIVISIONS |= {torch.ops.prims.fmod, torch.ops.prims.remainder}
 
@@ -33,32 +33,36 @@ _PROBABILITIES = {
 # These check their inputs against each other, so no fixed value is safe.
 _SELF_CHECKING = {aten.masked_scatter, aten.repeat_interleave, aten.segment_reduce}
 
-Argument = tuple[int, str]
-"""An argument's position and name."""
 
-
-def harmless_values(node: Node) -> dict[Argument, float]:
-    """For each argument that can crash the op, a value that can't."""
+def unsafe_operands(node: Node, from_data: set[Node]) -> dict[Node, float]:
+    """The operands whose contents can crash the op, each with a value that can't."""
     op: Any = node.target
     if getattr(op, "namespace", None) not in _TORCH_NAMESPACES:
         return {}
-    values: dict[Argument, float] = {}
+    unsafe: dict[Node, float] = {}
+    written: list[Node] = []
     for position, parameter in enumerate(op._schema.arguments):
-        name = parameter.name
-        if name in _INDEX_ARGUMENTS and not parameter.is_out:
-            values[position, name] = 0
-        elif name == _PROBABILITIES.get(packet(node)):
-            values[position, name] = 0.5
-        elif position == 1 and packet(node) in _DIVISIONS and _is_cpu_integer(node):
-            values[position, name] = 1
-    return values
+        given = (
+            node.args[position] if position < len(node.args) else node.kwargs.get(parameter.name)
+        )
+        for operand in given if isinstance(given, (list, tuple)) else [given]:
+            if not (isinstance(operand, Node) and operand in from_data):
+                continue
+            tensor: Any = operand.meta.get("val")
+            if parameter.is_write:
+                written.append(operand)
+            elif parameter.name in _INDEX_ARGUMENTS and _is_integer(tensor):
+                if tensor.dtype != torch.uint8:  # That is a mask.
+                    unsafe[operand] = 0
+            elif position == 1 and is_division(node) and _is_integer(tensor):
+                unsafe[operand] = 1
+            elif parameter.name == _PROBABILITIES.get(packet(node)) and torch.is_tensor(tensor):
+                unsafe[operand] = 0.5
+    return {operand: value for operand, value in unsafe.items() if operand not in written}
 
 
-def _takes_value(tensor: Any, value: float) -> bool:
-    """Whether the tensor is the kind that `value` stands in for. Masks are not indices."""
-    if isinstance(value, float):
-        return isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
-    return _is_integer(tensor) and (value != 0 or tensor.dtype != torch.uint8)
+def is_division(node: Node) -> bool:
+    return packet(node) in _DIVISIONS and _is_integer(node.meta.get("val"))
 
 
 def data_dependent(graph: Graph) -> set[Node]:
@@ -73,28 +77,9 @@ def data_dependent(graph: Graph) -> set[Node]:
     return found
 
 
-def has_unsafe_argument(graph: Graph) -> bool:
+def has_unsafe_operand(graph: Graph) -> bool:
     from_data = data_dependent(graph)
-    return any(
-        unsafe_operands(node, argument, value, from_data)
-        for node in graph.nodes
-        for argument, value in harmless_values(node).items()
-    )
-
-
-def unsafe_operands(
-    node: Node, argument: Argument, value: float, from_data: set[Node]
-) -> list[Node]:
-    """The tensors in an argument, which may be a list, that `value` should stand in for."""
-    position, name = argument
-    given = node.args[position] if position < len(node.args) else node.kwargs.get(name)
-    return [
-        item
-        for item in (given if isinstance(given, (list, tuple)) else [given])
-        if isinstance(item, Node)
-        and item in from_data
-        and _takes_value(item.meta.get("val"), value)
-    ]
+    return any(unsafe_operands(node, from_data) for node in graph.nodes)
 
 
 def must_not_run(node: Node) -> bool:
@@ -127,8 +112,3 @@ def _is_integer(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not (
         value.is_floating_point() or value.is_complex() or value.dtype == torch.bool
     )
-
-
-def _is_cpu_integer(node: Node) -> bool:
-    value = node.meta.get("val")
-    return _is_integer(value) and value.device.type == "cpu"  # type: ignore[union-attr]

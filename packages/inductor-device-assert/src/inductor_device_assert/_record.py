@@ -48,7 +48,7 @@ class Record:
     def __init__(self, sites: Sequence[Site], device: torch.device, pool: list[Record]) -> None:
         on_gpu = device.type == "cuda"
         self.sites = sites
-        self._pool = pool
+        self.pool: list[Record] | None = pool
         with torch.inference_mode(False):
             self._mailbox = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
             addresses = [0, self._mailbox.data_ptr(), _clock(device).data_ptr(), 0]
@@ -61,8 +61,9 @@ class Record:
         self.reported = torch.cuda.Event(external=True) if on_gpu else torch.cpu.Event()
 
     def set_traps(self, traps: bool) -> None:
-        self.traps = traps
-        self.words[MAILBOX].fill_(0 if traps else self._mailbox.data_ptr())
+        if traps != self.traps:
+            self.traps = traps
+            self.words[MAILBOX].fill_(0 if traps else self._mailbox.data_ptr())
 
     def clear(self) -> None:
         with torch.get_device_module(self.words.device).stream(self.stream):
@@ -70,7 +71,8 @@ class Record:
         self.posted[0] = 0
 
     def release(self) -> None:
-        self._pool.append(self)
+        if self.pool is not None:
+            self.pool.append(self)
 
 
 def first_failure(records: Iterable[Record]) -> Site | None:

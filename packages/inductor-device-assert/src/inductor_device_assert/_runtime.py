@@ -40,15 +40,15 @@ class Graph:
         self.sites = [site for text in sites if (site := Site.decode(text))]
         self.device = None if device is None else torch.device(device)
         self.rehearsal = rehearsal
-        self.waits = any(site.waits for site in self.sites)
+        self.waits = rehearsal or any(site.waits for site in self.sites)
         self.captured: Record | None = None
         """The record whose address a CUDA graph holds. Every later call must use it."""
         self._pools: defaultdict[int, list[Record]] = defaultdict(list)
 
-    def fail(self, failure: int) -> None:
+    def fail(self, code: int) -> None:
         """Raise for a record that the wrapper has read itself."""
         if not self.rehearsal:
-            raise self.sites[number(failure)].error()
+            raise self.sites[number(code)].error()
 
     def guard(self, call: Call) -> Call:
         """Wrap the module's entry point so that a failure comes out as `DeviceAssertionError`."""
@@ -60,7 +60,7 @@ class Graph:
             outer = state.copy()
             state["graph"] = self
             try:
-                return self._run(call, args)
+                return call(args) if self.device is None else self._run(call, args, self.device)
             except RuntimeError as error:
                 if site := self._thrown(error):
                     raise site.error() from None
@@ -76,25 +76,21 @@ class Graph:
         """The check whose text a C++ wrapper or an ATen op has thrown."""
         if isinstance(error, AssertionError):
             return None
-        thrown = [site for site in self.sites if site.is_in(str(error))]
+        thrown = [s for s in self.sites if str(error).startswith((s.text, s.plain_text))]
         return max(thrown, key=lambda site: len(site.text), default=None)
 
-    def _run(self, call: Call, args: list[Any]) -> Any:
-        device = self.device
-        if device is None:
-            return call(args)
-        if threads.capturing(device):
+    def _run(self, call: Call, args: list[Any], device: torch.device) -> Any:
+        stream = threads.current_stream(device)
+        if threads.capturing(stream):
             # The user's own CUDA graph is replayed with no Python. With no mailbox, it traps.
             _running.words = torch.zeros(WORDS, dtype=torch.int64, device=device)
             _running.record = None
             return call(args)
 
         block = None if self.rehearsal else current_block()
-        record = self._take_record(device, block)
-        waits = block is None and (self.waits or self.rehearsal)
-        traps = block is None and not waits
-        if record.traps != traps:
-            record.set_traps(traps)
+        record = self._take_record(device, stream, block)
+        waits = block is None and self.waits
+        record.set_traps(block is None and not waits)
         _running.words, _running.record, _running.waits = record.words, record, waits
 
         outputs = None
@@ -103,15 +99,14 @@ class Graph:
                 outputs = call(args)
                 if waits:
                     record.reported.synchronize()
+                if not record.posted[0]:
+                    return outputs
+            site = first_failure(block.values() if block else [record])
         except BaseException as error:
             site = first_failure(block.values() if block else [record])
             record.clear()  # A later check may have failed without being reported.
             if site is None or not isinstance(error, Exception):
                 raise
-        else:
-            if outputs is not None and not record.posted[0]:
-                return outputs
-            site = first_failure(block.values() if block else [record])
         finally:
             if block is None:
                 record.release()
@@ -120,23 +115,18 @@ class Graph:
         del outputs  # CUDA graphs would take outputs held by the traceback for live ones.
         raise site.error()
 
-    def _take_record(self, device: torch.device, block: Block | None) -> Record:
-        stream = threads.current_stream(device)
-        if record := self.captured:
-            self._pools.clear()
-            if record.stream.cuda_stream != stream:
-                record.stream = torch.cuda.current_stream(device)
-            key: Any = self
-        elif block is not None and (self, stream) in block:
-            return block[self, stream]
-        else:
-            pool, key = self._pools[stream], (self, stream)
+    def _take_record(self, device: torch.device, stream: int, block: Block | None) -> Record:
+        record = self.captured or (block and block.get((self, stream)))
+        if not record:
+            pool = self._pools[stream]
             try:
                 record = pool.pop()
             except IndexError:
                 record = Record(self.sites, device, pool)
+        elif record is self.captured and record.stream.cuda_stream != stream:
+            record.stream = torch.cuda.current_stream(device)
         if block is not None:
-            block[key] = record
+            block[self, stream] = record
         return record
 
 
@@ -145,18 +135,23 @@ def record() -> torch.Tensor:
     return _running.words
 
 
+def record_handle() -> Any:
+    """`record()`, for a C++ wrapper."""
+    return threads.handle(record())
+
+
 def mark() -> None:
     """Follows a report kernel: the host's wait ends here, not at the end of the stream."""
     record, graph = _running.record, _running.graph
     if record is None or graph is None or not record.words.is_cuda:
         return
-    device = record.words.device
-    if threads.capturing(device):  # By Inductor, whose replays may or may not be waited for.
-        graph.captured = record
+    stream = threads.current_stream(record.words.device)
+    if threads.capturing(stream):  # By Inductor, whose replays may or may not be waited for.
+        graph.captured, record.pool = record, None
         record.reported.record()
     elif _running.waits:
-        on_own_stream = threads.current_stream(device) == record.stream.cuda_stream
-        record.reported.record(record.stream if on_own_stream else None)  # Naming it is faster.
+        # Naming the stream saves a slow lookup. CUDA graphs warm up on another.
+        record.reported.record(record.stream if stream == record.stream.cuda_stream else None)
 
 
 def wait() -> None:
@@ -168,8 +163,3 @@ def wait() -> None:
         torch.cuda.current_stream(record.words.device).synchronize()
     if record.posted[0]:
         raise RuntimeError("a device assert failed")  # The guard replaces this.
-
-
-def record_handle() -> Any:
-    """`record()`, for a C++ wrapper."""
-    return threads.handle(record())

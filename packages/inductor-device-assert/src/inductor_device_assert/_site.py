@@ -67,7 +67,7 @@ class Site:
     @property
     def text(self) -> str:
         """The whole report as one C string, for code that has no Python to raise with."""
-        message = str(self.args[0]) if self.args else "assertion failed"
+        message = "".join(map(str, self.args)) or "assertion failed"
         text = f"{message}\n  {self.place}" if self.place else message
         return text.replace("\0", r"\x00").encode(errors="backslashreplace").decode()
 
@@ -76,9 +76,6 @@ class Site:
         """`text` for a string that Inductor pastes into Python or C++ without escaping it."""
         text = self.text.replace("\n  ", " at ").encode("ascii", "namereplace").decode()
         return re.sub(r"[^ -~]", " ", text).translate(str.maketrans("\"'\\", "``/"))
-
-    def is_in(self, thrown: str) -> bool:
-        return self.text in thrown or self.plain_text in thrown
 
     def error(self) -> DeviceAssertionError:
         error = DeviceAssertionError(*self.args)

@@ -20,15 +20,18 @@ from .patches import Function, Patches
 STATEMENT = "assert_statement"
 """The `node.meta` key that holds the arguments of eager's `AssertionError`."""
 
+_BRANCHES = [
+    opcode
+    for opcode, name in enumerate(dis.opname[:256])
+    if name.startswith("POP_JUMP") and name.endswith(("IF_TRUE", "IF_FALSE"))
+]
 _PADDING = {"NOP", "NOT_TAKEN", "EXTENDED_ARG"}
 
 
 def apply(patches: Patches) -> None:
     for translator in _subclasses(symbolic_convert.InstructionTranslatorBase):
-        for name, opcode in dis.opmap.items():
-            if name.startswith("POP_JUMP") and name.endswith(("IF_TRUE", "IF_FALSE")):
-                if opcode < len(translator.dispatch_table):
-                    patches.wrap_item(translator.dispatch_table, opcode, _branch)
+        for opcode in _BRANCHES:
+            patches.wrap_item(translator.dispatch_table, opcode, _branch)
     patches.wrap_item(TorchInGraphFunctionVariable._get_handlers(), torch._assert, _torch_assert)
     _assert_bodies()
     # A backend may run AOTAutograd itself before it calls Inductor.

@@ -36,7 +36,7 @@ static void* call_assert_runtime(const char* function) {
 
 def _cpp_string(text: str) -> str:
     escaped = (
-        chr(b) if chr(b).isalnum() and b < 128 or b in b" .,:_-/" else f"\\{b:03o}"
+        chr(b) if (chr(b).isalnum() and b < 128) or b in b" .,:_-/" else f"\\{b:03o}"
         for b in text.encode()
     )
     return f'"{"".join(escaped)}"'

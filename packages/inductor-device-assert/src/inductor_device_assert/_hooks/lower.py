@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch._inductor import ir
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
@@ -16,9 +15,9 @@ from torch.utils._ordered_set import OrderedSet
 from .._hazards import is_loop
 from .nodes import ORDERING
 from .ops import bodies, graphs
-from .partition import INHERIT, PASSED
+from .partition import INHERIT
 from .patches import Function, Patches
-from .plan import Plan, plan_of, triton_device
+from .plan import Plan, plan_of, protector_of, triton_device
 from .protect import Protector, runs_subgraph
 from .rewrite import fused_assert, rewrite, unfused_assert
 from .stamp import asserts
@@ -26,7 +25,6 @@ from .stamp import asserts
 
 def apply(patches: Patches) -> None:
     patches.wrap(GraphLowering, "__init__", _init)
-    patches.wrap(GraphLowering, "call_function", _call_function)
     patches.wrap(GraphLowering, "run_node", _run_node)
 
 
@@ -48,27 +46,17 @@ def _make_plan(graph: Any, gm: GraphModule) -> Plan | None:
     return Plan(graph, None if multi_stream else triton_device(nodes))
 
 
-def _call_function(original: Function, graph: Any, target: Any, args: Any, kwargs: Any) -> Any:
-    protector = getattr(graph, "assert_protector", None)
-    if protector is None:
-        return original(graph, target, args, kwargs)
-    if target is INHERIT:
-        protector.inherited = args[0]
-        return None
-    if target is PASSED:
-        passed = protector.passed(args[0])
-        return ir.Pointwise.create(device=args[0], dtype=torch.bool, inner_fn=passed, ranges=[])
-    if target is graph.current_node.target:
-        args, kwargs = protector.make_harmless(graph.current_node, args, kwargs)
-    return original(graph, target, args, kwargs)
-
-
 def _run_node(original: Function, graph: Any, node: Node) -> Any:
-    protector = getattr(graph, "assert_protector", None)
+    protector = protector_of(graph)
     if protector is None or node.target in (fused_assert, unfused_assert):
         return original(graph, node)
+    with _lowering_of(graph, node):
+        harmless = protector.harmless_operands(node)
+    operands = {operand: graph.env[operand] for operand in harmless}
     start, code = len(graph.operations), protector.plan.next_code
+    graph.env.update(harmless)
     result = original(graph, node)
+    graph.env.update(operands)
     operations = [op for op in graph.operations[start:] if not isinstance(op, ORDERING)]
     with _lowering_of(graph, node):
         for operation in operations:

@@ -13,6 +13,16 @@ from torch._inductor import ir
 from torch._inductor.virtualized import V, ops
 
 
+def elementwise(x: Any, dtype: torch.dtype, function: Callable[[Any], Any]) -> Any:
+    load = x.make_loader()
+    return ir.Pointwise.create(
+        device=x.get_device(),
+        dtype=dtype,
+        inner_fn=lambda index: function(load(index)),
+        ranges=list(x.get_size()),
+    )
+
+
 def _register(node: Any) -> None:
     node.name = V.graph.register_buffer(node)
     V.graph.register_operation(node)
@@ -32,7 +42,7 @@ class RecordWriter(ir.ComputedBuffer):
         node = cls(name=None, layout=ir.FlexibleLayout(device, torch.bool, size), data=data)
         node.code = code
         _register(node)
-        V.graph.never_reuse_buffers.add(node.name)  # Never allocated, so never freed.
+        V.graph.never_reuse_buffers.add(node.get_name())  # Never allocated, so never freed.
         return node
 
     def should_allocate(self) -> bool:

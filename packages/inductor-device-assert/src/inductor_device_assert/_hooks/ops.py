@@ -15,13 +15,13 @@ from .patches import Function, Patches
 
 aten = torch.ops.aten
 
-PLAIN = {
+PLAIN: set[Any] = {
     torch._assert_async,
     aten._assert_async,
     aten._assert_async.default,
     aten._assert_async.msg,
 }
-FUNCTIONAL = {
+FUNCTIONAL: set[Any] = {
     torch._functional_assert_async,
     aten._functional_assert_async,
     aten._functional_assert_async.msg,

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch._functorch import partitioners
 from torch._inductor import compile_fx
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
-from .._hazards import has_unsafe_argument
+from .._hazards import has_unsafe_operand
 from .ops import HAS_USERS, assert_nodes, bodies, graphs
 from .patches import Function, Patches
 from .plan import triton_device
@@ -30,7 +30,7 @@ _library.impl(
 _library.impl("inherit", lambda passed: None, "CompositeExplicitAutograd")
 torch.library.register_fake("device_assert::inherit", lambda passed: None, lib=_library)
 PASSED = torch.ops.device_assert.passed.default
-INHERIT = torch.fx.node.has_side_effect(torch.ops.device_assert.inherit.default)
+INHERIT: Any = torch.fx.node.has_side_effect(torch.ops.device_assert.inherit.default)
 
 _has_asserts = ContextVar("has_asserts", default=False)
 
@@ -60,7 +60,7 @@ def _partition(original: Function, joint: GraphModule, *args: Any, **kwargs: Any
     finally:
         _has_asserts.reset(token)
     device = triton_device(node for gm in graphs(forward) for node in assert_nodes(gm))
-    if device is not None and has_unsafe_argument(backward.graph):
+    if device is not None and has_unsafe_operand(backward.graph):
         _save_passed(forward, backward, device, kwargs["num_fwd_outputs"])
     return forward, backward
 

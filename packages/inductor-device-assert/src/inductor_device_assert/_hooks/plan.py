@@ -28,6 +28,8 @@ class Plan:
     """Whether an unfused check throws its text, for the guard to turn into the error."""
     masked_writes: dict[str, int] = field(default_factory=dict)
     """The buffers that are written only if the checks before the code have passed."""
+    follows: dict[str, list[str]] = field(default_factory=dict)
+    """For an operation, the nodes that must be over before it starts."""
 
     @property
     def next_code(self) -> int:
@@ -40,9 +42,13 @@ class Plan:
         return CPP if _generator(device) == CPP else None
 
 
+def protector_of(graph: Any) -> Any:
+    """The `Protector` of a `GraphLowering`, or None if it has no asserts."""
+    return getattr(graph, "assert_protector", None)
+
+
 def plan_of(graph: Any) -> Plan | None:
-    """The plan of a `GraphLowering`, unless it has no asserts."""
-    protector = getattr(graph, "assert_protector", None)
+    protector = protector_of(graph)
     return None if protector is None else protector.plan
 
 

@@ -10,20 +10,22 @@ Harm is prevented in the cheapest way that works:
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
-from torch._inductor import ir, lowering
+from torch._inductor import config, ir, lowering
 from torch._inductor.virtualized import ops
 from torch.fx import Node
 
 from .. import _hazards as hazards
 from .._site import Site
-from .nodes import Check, Gate
+from .nodes import Check, Gate, elementwise
 from .ops import bodies
 from .plan import CPP, TRITON, Plan
 from .timeline import CPU, Timeline
+
+aten = torch.ops.aten
 
 BOTH = (CPP, TRITON)
 
@@ -46,38 +48,30 @@ class Protector:
         self.plan.sites.append(site)
 
     def add_unfused_check(self, site: Site, condition: Any) -> None:
-        """Copy the condition to the host, where ATen's own op throws the site's text."""
+        """Hand the condition to ATen's own op, which throws the site's text, or on a GPU traps."""
         self._timeline.stop(BOTH, self.plan.next_code)
-        throw = lowering.fallback_handler(torch.ops.aten._assert_async.msg, False)
-        throw(lowering.to_device(condition, CPU), site.plain_text)
+        call = partial(lowering.fallback_handler, add_to_fallback_set=False)
+        has_python = not (self._graph.aot_mode or config.fx_wrapper)
+        if has_python and condition.get_device() != CPU:
+            condition = call(aten._to_copy.default)(condition, device=CPU)
+        call(aten._assert_async.msg)(condition, site.plain_text)
         self._timeline.add_step(self._graph.operations[-1])
         self.plan.throws_text = True
         self.plan.sites.append(site)
 
-    def make_harmless(self, node: Node, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        """The op's lowered arguments, with those that could crash it behind a gate."""
-        if not self._timeline.started and self.inherited is None:
-            return args, kwargs
-        args, kwargs = list(args), dict(kwargs)
-        for (position, name), value in hazards.harmless_values(node).items():
-            unsafe = hazards.unsafe_operands(node, (position, name), value, self._from_data)
-            if unsafe:
-                holder, key = (args, position) if position < len(args) else (kwargs, name)
-                gated = {id(x): self._gated(x, value) for x in map(self._graph.env.get, unsafe)}
-                holder[key] = torch.fx.node.map_aggregate(
-                    holder[key],
-                    lambda x, gated=gated: gated.get(id(x), x),  # type: ignore[misc]
-                )
-        return tuple(args), kwargs
-
-    def _gated(self, x: Any, otherwise: float) -> Any:
-        load, passed, dtype = x.make_loader(), self.passed(x.get_device()), x.get_dtype()
-        return ir.Pointwise.create(
-            device=x.get_device(),
-            dtype=dtype,
-            inner_fn=lambda i: ops.where(passed([]), load(i), ops.constant(otherwise, dtype)),
-            ranges=list(x.get_size()),
-        )
+    def harmless_operands(self, node: Node) -> dict[Node, Any]:
+        """Replacements for those of the node's lowered operands that could do harm."""
+        replacements = {}
+        for operand, value in hazards.unsafe_operands(node, self._from_data).items():
+            x = self._graph.env[operand]
+            if hazards.is_division(node) and x.get_device().type != "cpu":
+                # A GPU survives a zero divisor, but its compiler takes the division as proof that
+                # there is none, and drops a check for one: even a check that comes later.
+                replacements[operand] = _unless(x, value, lambda v: ops.to_dtype(v, torch.bool))
+            elif self._timeline.started or self.inherited is not None:
+                passed = self.passed(x.get_device())
+                replacements[operand] = _unless(x, value, lambda v, load=passed: load([]))
+        return replacements
 
     def passed(self, device: torch.device) -> Callable[[Any], Any]:
         """A loader for a scalar on the device: has every check so far passed?"""
@@ -146,6 +140,12 @@ class Protector:
             if buffer := self._graph.name_to_buffer.get(name):
                 names += [*buffer.get_inputs_that_alias_output(), *buffer.get_mutation_names()]
         return False
+
+
+def _unless(x: Any, otherwise: float, keep: Callable[..., Any]) -> Any:
+    """Each element of `x` if `keep(element)`, and otherwise the constant."""
+    dtype = x.get_dtype()
+    return elementwise(x, dtype, lambda v: ops.where(keep(v), v, ops.constant(otherwise, dtype)))
 
 
 def runs_subgraph(node: Node, operation: Any) -> bool:

@@ -18,7 +18,9 @@ from .._conditions import (
     overflow_threshold,
 )
 from .._site import Site
-from .plan import Plan, condition_device
+from .nodes import elementwise
+from .partition import INHERIT, PASSED
+from .plan import Plan, condition_device, protector_of
 from .stamp import asserts
 
 HALF = (torch.float16, torch.bfloat16)
@@ -39,6 +41,10 @@ def rewrite(gm: GraphModule, plan: Plan) -> None:
         else:
             _insert(node, unfused_assert, node.args, node)
         _erase(node)
+    for op, target in [(PASSED, passed), (INHERIT, inherit)]:
+        for node in gm.graph.find_nodes(op="call_function", target=op):
+            node.replace_all_uses_with(_insert(node, target, node.args, node))
+            _erase(node)
 
 
 def _compare_as_stored(condition: Any) -> None:
@@ -80,20 +86,10 @@ def _lowering(function: Any) -> Any:
     return function
 
 
-def _map(x: Any, dtype: torch.dtype, function: Callable[[Any], Any]) -> Any:
-    load = x.make_loader()
-    return ir.Pointwise.create(
-        device=x.get_device(),
-        dtype=dtype,
-        inner_fn=lambda index: function(load(index)),
-        ranges=list(x.get_size()),
-    )
-
-
 @_lowering
 def truth(x: Any, want: bool) -> Any:
     # Even as a copy this is needed: Inductor saves an unrealized value before its source changes.
-    return _map(
+    return elementwise(
         lowering.to_dtype(x, torch.bool), torch.bool, (lambda v: v) if want else ops.logical_not
     )
 
@@ -103,22 +99,33 @@ def is_finite(x: Any) -> Any:
     dtype = x.get_dtype()
     limit = overflow_threshold(dtype), torch.float64 if dtype == torch.float64 else torch.float32
     if dtype in HALF:
-        x = _map(x, torch.float32, lambda v: ops.to_dtype(v, torch.float32))
-    return _map(x, torch.bool, lambda v: ops.lt(ops.abs(v), ops.constant(*limit)))
+        x = elementwise(x, torch.float32, lambda v: ops.to_dtype(v, torch.float32))
+    return elementwise(x, torch.bool, lambda v: ops.lt(ops.abs(v), ops.constant(*limit)))
 
 
 @_lowering
 def as_stored(x: Any) -> Any:
     """Inside a check, `emit` makes this cast round to the dtype that it claims to start from."""
     dtype = x.get_dtype()
-    return _map(x, dtype, lambda v: ops.to_dtype(v, torch.float32, src_dtype=dtype))
+    return elementwise(x, dtype, lambda v: ops.to_dtype(v, torch.float32, src_dtype=dtype))
 
 
 @_lowering
 def fused_assert(device: torch.device, tests: list[Any], site: str) -> None:
-    V.graph.assert_protector.add_checks(Site.decode(site), device, tests)
+    protector_of(V.graph).add_checks(Site.decode(site), device, tests)
 
 
 @_lowering
 def unfused_assert(condition: Any, site: str) -> None:
-    V.graph.assert_protector.add_unfused_check(Site.decode(site), condition)
+    protector_of(V.graph).add_unfused_check(Site.decode(site), condition)
+
+
+@_lowering
+def passed(device: torch.device) -> Any:
+    load = protector_of(V.graph).passed(device)
+    return ir.Pointwise.create(device=device, dtype=torch.bool, inner_fn=load, ranges=[])
+
+
+@_lowering
+def inherit(flag: Any) -> None:
+    protector_of(V.graph).inherited = flag

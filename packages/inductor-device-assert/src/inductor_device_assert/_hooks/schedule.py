@@ -7,14 +7,19 @@ from typing import Any
 
 from torch._inductor import ir
 from torch._inductor.choices import InductorChoices
-from torch._inductor.dependencies import MemoryDep
-from torch._inductor.scheduler import BaseSchedulerNode, ForeachKernelSchedulerNode, Scheduler
+from torch._inductor.dependencies import MemoryDep, WeakDep
+from torch._inductor.scheduler import (
+    BaseSchedulerNode,
+    ForeachKernelSchedulerNode,
+    Scheduler,
+    SchedulerNode,
+)
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
 
 from .nodes import ORDERING, Check, Gate, RecordWriter, Report
 from .patches import Function, Patches
-from .plan import plan_of
+from .plan import Plan, plan_of
 
 
 def apply(patches: Patches) -> None:
@@ -23,6 +28,7 @@ def apply(patches: Patches) -> None:
     patches.wrap(InductorChoices, "can_fuse", _worth_fusing)
     patches.wrap(InductorChoices, "can_fuse_horizontal", _worth_fusing)
     patches.wrap(BaseSchedulerNode, "decide_inplace_update", _decide_inplace_update)
+    patches.wrap(SchedulerNode, "recompute_size_and_body", _recompute)
     patches.wrap(Scheduler, "compute_last_usage", _compute_last_usage)
     patches.wrap(ForeachKernelSchedulerNode, "combinable_nodes", _combinable_nodes)
 
@@ -102,16 +108,43 @@ def _combinable_nodes(original: Function, nodes: list[Any]) -> list[Any]:
     return [node for node in original(nodes) if not _holds(node, RecordWriter)]
 
 
+def _recompute(original: Function, node: Any, *args: Any, **kwargs: Any) -> None:
+    """When the C++ backend reshapes a loop to fuse it, some versions forget what it must follow."""
+    ordering = [dep for dep in node.read_writes.reads if isinstance(dep, WeakDep)]
+    original(node, *args, **kwargs)
+    if plan_of(V.graph):
+        for dep in ordering:
+            node.add_fake_dep(dep)
+
+
 def _compute_last_usage(original: Function, scheduler: Any) -> None:
-    """This is called once the order is final, which may leave an input's check until the end."""
-    if (plan := plan_of(V.graph)) and plan.device:
-        written_at: dict[str, int] = {}
-        slots = {}
-        for position, node in enumerate(scheduler.nodes):
-            if node.get_device() == plan.device and _is_only(node, ORDERING):
-                inputs = (written_at.get(dep.name, -1) for dep in node.unmet_dependencies)
-                position = max(inputs, default=-1)
-            slots[node] = position
-            written_at.update(dict.fromkeys(node.get_buffer_names(), position))
-        scheduler.nodes = sorted(scheduler.nodes, key=slots.__getitem__)
+    """The scheduler calls this once its order is final."""
+    if plan := plan_of(V.graph):
+        scheduler.nodes = _hoist_checks(scheduler.nodes, plan.device)
+        _verify_order(scheduler.nodes, plan)
     original(scheduler)
+
+
+def _hoist_checks(nodes: list[Any], device: Any) -> list[Any]:
+    """Run the device's lone checks and reports as soon as they can, so the host waits least."""
+    written_at: dict[str, int] = {}
+    slots = {}
+    for slot, node in enumerate(nodes):
+        if node.get_device() == device and _is_only(node, ORDERING):
+            slot = max((written_at.get(d.name, -1) for d in node.unmet_dependencies), default=-1)
+        slots[node] = slot
+        written_at.update(dict.fromkeys(node.get_buffer_names(), slot))
+    return sorted(nodes, key=slots.__getitem__)
+
+
+def _verify_order(nodes: list[Any], plan: Plan) -> None:
+    """A pass that drops an ordering edge would silently leave an op unprotected."""
+    to_come = {name for node in nodes for name in node.get_buffer_names()}
+    for node in nodes:
+        for operation in node.get_operation_names():
+            if early := to_come.intersection(plan.follows.get(operation, ())):
+                raise RuntimeError(
+                    f"inductor-device-assert: Inductor scheduled {operation} before {early}, "
+                    "which it must follow. This is a bug; INDUCTOR_DEVICE_ASSERT=0 avoids it."
+                )
+        to_come.difference_update(node.get_buffer_names())

@@ -84,7 +84,7 @@ def _asserting_ops() -> set[str]:
     for op, function in torch._decomp.decomposition_table.items():
         code = getattr(inspect.unwrap(function), "__code__", None)
         if code and "_assert_async" in code.co_names:
-            names.add(op.__name__.partition(".")[0])
+            names.add(str(op).split(".")[1])
     return names
 
 

@@ -51,8 +51,9 @@ class Timeline:
 
     def run_after(self, operation: Any, names: Iterable[str] = ()) -> None:
         """Order the operation after the named nodes and after every step so far."""
-        dependencies = self._graph.additional_buffer_deps[operation.get_operation_name()]
-        dependencies.update([*names, *self.last_step])
+        name, earlier = operation.get_operation_name(), [*names, *self.last_step]
+        self._plan.follows.setdefault(name, []).extend(earlier)
+        self._graph.additional_buffer_deps[name].update(earlier)
 
     def join(self, record: str, node: Join | None = None) -> Join:
         """A node that follows all of the record's checks so far."""

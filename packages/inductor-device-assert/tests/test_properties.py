@@ -1,0 +1,129 @@
+"""Seeded random inputs against an oracle. PYTEST_DONT_REWRITE"""
+
+import os
+import random
+
+import pytest
+import torch
+from inductor_device_assert import DeviceAssertionError
+from inductor_device_assert._conditions import elementwise_tests, overflow_threshold
+from inductor_device_assert._site import Site
+from torch._inductor.decomposition import select_decomp_table
+from torch.fx import Interpreter
+from torch.fx.experimental.proxy_tensor import make_fx
+
+PROGRAMS = int(os.environ.get("RANDOM_PROGRAMS", 6))
+
+CONDITIONS = [
+    "{v}.isfinite().all()",
+    "not {v}.isnan().any()",
+    "({v} < 500).all()",
+    "({v}.T.sum(0) > -500).all()",
+    "{v}.max() < 500",
+    "({v} > -500).all() & ({v}[1:] != 7).all()",
+    "(i >= 0).all() and (i < 5).all()",
+    "(i != 3).all()",
+]
+STEPS = [
+    "{new} = {v} * 0.5 + {u}",
+    "{new} = {v} - {u}.mean(1, keepdim=True)",
+    "{new} = {v} @ torch.eye(19, device=x.device)",
+    "{new} = {v}.cumsum(0)",
+    "{new} = {v}.flip(0) + {u}[:, :1]",
+    "assert (i >= 0).all() and (i < 5).all(), 'id'; {new} = {v}[i]",
+    "assert (i != 3).all(), 'divisor'; {new} = {v} + (12 // (i - 3))[:, None]",
+    "w.add_({v}); {new} = {v} + 1",
+    "w[2] = {v}[0]; {new} = w + 1",
+]
+
+
+def random_program(rng):
+    lines, names = [], ["x"]
+    for number in range(rng.randint(5, 10)):
+        fields = {"v": rng.choice(names[-3:]), "u": rng.choice(names), "new": f"t{number}"}
+        if rng.random() < 0.45:
+            lines.append(f"assert {rng.choice(CONDITIONS)}, {number}".format(**fields))
+        else:
+            lines.append(rng.choice(STEPS).format(**fields))
+            names.append(fields["new"])
+    return "\n    ".join(["def program(x, w, i):", *lines, f"return {names[-1]}"])
+
+
+def outcome(function, x, i):
+    w = torch.zeros_like(x)
+    try:
+        return function(x, w, i), w, None
+    except AssertionError as error:
+        return None, w, error
+
+
+@pytest.mark.parametrize("seed", range(PROGRAMS))
+def test_random_programs_behave_as_in_eager(device, seed):
+    rng, scope = random.Random(seed), {"torch": torch}
+    source = random_program(rng)
+    exec(source, scope)
+    compiled = torch.compile(scope["program"], fullgraph=True, dynamic=seed % 3 == 2)
+    for _ in range(12):
+        x = torch.randint(-4, 5, (5, 19), device=device).float()
+        i = torch.tensor([0, 1, 2, 4, 4], device=device)
+        x[rng.randrange(5), rng.randrange(19)] = rng.choice([0, 7, 1e5, -1e5, torch.nan])
+        i[rng.randrange(5)] = rng.choice([0, 0, 0, 3, 10**9, -(10**9)])
+        (want, want_w, in_eager), (got, w, error) = (
+            outcome(function, x, i) for function in (scope["program"], compiled)
+        )
+        assert (error and error.args) == (in_eager and in_eager.args), source
+        assert error is None or isinstance(error, DeviceAssertionError)
+        torch.testing.assert_close(got, want, equal_nan=True, rtol=1e-4, atol=0.1, msg=source)
+        # A write before the failed assert may be kept or undone. One after it must not happen.
+        if error is None or w.any():
+            torch.testing.assert_close(w, want_w, equal_nan=True, rtol=1e-4, atol=0.1, msg=source)
+
+
+def random_condition(rng, depth):
+    if depth == 0:
+        return rng.choice(["a", "b", "a[:0]", "(a & b)", "(a | b)", "(~a)"]) + rng.choice(
+            [
+                ".all()",
+                ".any()",
+                ".any(1).all()",
+                ".all(0).any()",
+                ".float().all()",
+                ".all(1).all()",
+            ]
+        )
+    left, right = random_condition(rng, depth - 1), random_condition(rng, depth - 1)
+    forms = [f"({left} & {right})", f"({left} | {right})", f"(~{left})", f"{left}.view(1)"]
+    return rng.choice(forms)
+
+
+def test_elementwise_tests_pass_exactly_when_the_condition_holds():
+    rng = random.Random(0)
+    for _ in range(60):
+        source = random_condition(rng, rng.randint(0, 2))
+        example = torch.ones(2, 2, 2, dtype=torch.bool).unbind()
+        gm = make_fx(eval(f"lambda a, b: {source}"), select_decomp_table(), "fake")(*example)
+        output = gm.graph.output_node()
+        tests = list(elementwise_tests(output.args[0], output))
+        for _ in range(20):
+            run = Interpreter(gm, garbage_collect_values=False)
+            holds = run.run(*(torch.rand(2, 2, 2) < rng.choice([0.1, 0.5, 0.9])))
+            passed = all((run.env[test.tensor].bool() == test.want).all() for test in tests)
+            assert passed == bool(holds), source
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_overflow_threshold_is_where_rounding_overflows(dtype):
+    threshold = torch.tensor(overflow_threshold(dtype))
+    assert threshold.to(dtype).isinf()
+    assert threshold.nextafter(torch.tensor(0.0)).to(dtype).isfinite()
+
+
+def test_any_site_survives_as_inert_text():
+    rng = random.Random(0)
+    for _ in range(300):
+        text = "".join(rng.choices("a%7B'\"\\\n\r\0{}#*/ \u03c0\ud800", k=rng.randrange(12)))
+        site = Site((text,), rng.random() < 0.5, text, 3, text, {text: [text, 1.5]})
+        assert Site.decode(site.encode()) == site
+        assert Site.decode(text) is None
+        for inert in (site.encode(), site.plain_text):
+            assert inert.isascii() and inert.isprintable() and not set(inert) & set("'\"\\")
