@@ -1,0 +1,168 @@
+"""What a passing `assert y.isfinite().all()` costs on a CUDA GPU, in bfloat16.
+
+python benchmarks/asserts_gpu.py [part of a workload's name ...]        needs transformers
+"""
+
+import multiprocessing
+import sys
+import time
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from asserts_timing import compile_alone, finite, header, overheads, row, variants
+from inductor_device_assert import DeviceAssertionError, deferred
+from torch import nn
+from transformers import LlamaConfig, LlamaForCausalLM
+
+ON_GPU = {"device": "cuda", "dtype": torch.bfloat16}
+
+
+def swiglu(check, shape=(8192, 8192)):
+    a, b = torch.randn(2, *shape, **ON_GPU)
+    return partial(compile_alone(lambda a, b: check(F.silu(a) * b)), a, b)
+
+
+def rms_norm(check, shape=(65536, 4096)):
+    def norm(x, weight):
+        y = x.float()
+        return check((y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype) * weight)
+
+    return partial(
+        compile_alone(norm), torch.randn(shape, **ON_GPU), torch.ones(shape[1], **ON_GPU)
+    )
+
+
+class Block(nn.Module):
+    def __init__(self, width, heads=16):
+        super().__init__()
+        self.heads = heads
+        self.norm1, self.norm2 = nn.RMSNorm(width), nn.RMSNorm(width)
+        sizes = [(1, 3), (1, 1), (1, 8), (4, 1)]
+        self.qkv, self.out, self.up, self.down = (
+            nn.Linear(i * width, o * width, bias=False) for i, o in sizes
+        )
+
+    def forward(self, x, check):
+        q, k, v = self.qkv(self.norm1(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = check(x + self.out(attended.transpose(1, 2).flatten(2)))
+        gate, value = self.up(self.norm2(x)).chunk(2, -1)
+        return check(x + self.down(check(F.silu(gate) * value)))
+
+
+def blocks(check, tokens=(8, 1024), mode=None, width=2048):
+    with torch.device("cuda"):
+        layers = nn.ModuleList(Block(width) for _ in range(8)).bfloat16().requires_grad_(False)
+
+    def forward(x):
+        for layer in layers:
+            x = layer(x, check)
+        return x
+
+    return partial(compile_alone(forward, mode=mode), torch.randn(*tokens, width, **ON_GPU))
+
+
+def llama(check, train=False, inputs_only=False):
+    """Checks the output of each layer, and of each projection and norm in it: 41 in all."""
+    config = LlamaConfig(
+        hidden_size=2048,
+        intermediate_size=5632,
+        num_hidden_layers=4,
+        num_attention_heads=16,
+        use_cache=False,
+    )
+    with torch.device("cuda"):
+        model = LlamaForCausalLM(config).bfloat16().requires_grad_(train)
+    for module in model.model.modules():
+        if not inputs_only and type(module).__name__.endswith(("Linear", "RMSNorm", "Layer")):
+            module.register_forward_hook(lambda module, args, output: check(output))
+
+    def forward(ids):
+        if inputs_only and check is finite:
+            assert ((ids >= 0) & (ids < config.vocab_size)).all(), "bad token id"
+        return model(ids, labels=ids).loss if train else model(ids).logits
+
+    ids = torch.randint(config.vocab_size, (8, 1024), device="cuda")
+    compiled = partial(compile_alone(forward), ids)
+
+    def training_step():
+        model.zero_grad()
+        compiled().backward()
+
+    return training_step if train else compiled
+
+
+WORKLOADS = {
+    "SwiGLU, 8192 x 8192": swiglu,
+    "RMSNorm, 65536 x 4096": rms_norm,
+    "8 blocks, 8 x 1024 tokens": blocks,
+    "8 blocks, one token, CUDA graphs": partial(blocks, tokens=(1, 1), mode="reduce-overhead"),
+    "Llama, 8 x 1024 tokens": llama,
+    "Llama, training step": partial(llama, train=True),
+    "Llama, inputs alone": partial(llama, inputs_only=True),
+    "SwiGLU, 64 x 1000": partial(swiglu, shape=(64, 1000)),
+    "RMSNorm, 30011 x 1000": partial(rms_norm, shape=(30011, 1000)),
+}
+
+
+def measure(name, everyone, turn, results):
+    """Workloads compile side by side. They take turns on the GPU, or tuning would be noisy."""
+
+    def while_compiling(action):
+        def callback(event):
+            if event.callback_trigger.name in ("DYNAMO", "LAZY_BACKWARD"):
+                torch.cuda.synchronize()
+                action()
+
+        return callback
+
+    torch.cuda.synchronize()
+    torch._dynamo.on_compile_start(while_compiling(turn.release))
+    torch._dynamo.on_compile_end(while_compiling(turn.acquire))
+    try:
+        with turn:
+            steps = variants(WORKLOADS[name])
+            torch.cuda.synchronize()
+    except BaseException:
+        everyone.abort()
+        raise
+    everyone.wait()
+    steps["deferred"] = steps["ours"]
+    with turn:
+        timed = overheads(steps, blocks={"deferred": deferred}, finish=torch.cuda.synchronize)
+    results[name] = row(name, *timed)
+    everyone.wait()  # A process that exits would disturb the timing of the next.
+
+
+def time_to_raise():
+    compiled, x = compile_alone(lambda x: finite(x * 2)), torch.ones(8192, 8192, **ON_GPU)
+    compiled(x)
+    x.fill_(torch.nan)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    try:
+        compiled(x)
+    except DeviceAssertionError:
+        return time.perf_counter() - start
+    raise SystemExit("the check did not fail")
+
+
+def main(patterns):
+    names = [name for name in WORKLOADS if not patterns or any(p in name for p in patterns)]
+    context = multiprocessing.get_context("spawn")
+    everyone, turn, results = context.Barrier(len(names)), context.Lock(), context.Manager().dict()
+    workers = [context.Process(target=measure, args=(n, everyone, turn, results)) for n in names]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    print(f"torch {torch.__version__}, {torch.cuda.get_device_name()}")
+    print(header("stock", "default", "deferred"))
+    for name in names:
+        print(results.get(name, f"{name} failed"))
+    print(f"Every element of 8192 x 8192 fails: raised after {time_to_raise() * 1e3:.1f} ms")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,1 @@
+"""Installs the suite's libraries, and provides the `assert-suite` command."""
