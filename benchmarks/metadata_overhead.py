@@ -62,6 +62,11 @@ class Lowering(BaseException):
     """Stops a compilation."""
 
 
+def at_depth(depth: int, work: Callable[[], object]) -> object:
+    """CPython's speed depends on where its stack chunks end, so each round has a new depth."""
+    return at_depth(depth - 1, work) if depth else work()
+
+
 def compare(name: str, prepare: Callable[[], Callable[[], object]], rounds: int) -> None:
     """Time what `prepare` returns, with the hooks off and on in turn."""
     seconds: dict[bool, list[float]] = {False: [], True: []}
@@ -72,7 +77,7 @@ def compare(name: str, prepare: Callable[[], Callable[[], object]], rounds: int)
             work = prepare()
             gc.collect()
             start = time.process_time()
-            work()
+            at_depth(17 * i % 200, work)
             seconds[hooked].append(time.process_time() - start)
     stock, ours = seconds[False][1:], seconds[True][1:]  # the first round warms up
     ratio = statistics.median(b / a for a, b in zip(stock, ours, strict=True))

@@ -70,6 +70,13 @@ def test_replacement_inherits_them(program, operations):
     assert ancestors(new) == {"linear"}
 
 
+def test_annotation_comes_back_as_it_was(reloaded, operations):
+    annotation = {"axes": (0, 1), 7: "seven"}
+    with annotate(annotation):
+        program = export(Net(), (X,))
+    assert all(node.meta["custom"] == annotation for node in operations(reloaded(program)))
+
+
 def test_unsaveable_key_is_named(program, reloaded, operations):
     operations(program, "linear")[0].meta["shard"] = object()
     with pytest.raises(RuntimeError, match=r"can't save meta\['shard'\] of node 'linear'"):

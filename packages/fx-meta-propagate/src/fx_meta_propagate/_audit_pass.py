@@ -109,11 +109,12 @@ def _stamp_of(node: Node) -> int | None:
 
 
 def _serves(node: Node, stamp: int | None, source: _Stamped) -> bool:
-    """A getitem may bear the stamp of the op that it unpacks, and a scalar that of its assert."""
+    """A getitem may bear the stamp of the op that it unpacks, and a scalar that of its use."""
     if node.target is operator.getitem:
         return stamp in map(_stamp_of, node.all_input_nodes)
     is_scalar = isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
-    return is_scalar and source.target is torch.ops.aten._assert_scalar.default
+    is_assert = source.target is torch.ops.aten._assert_scalar.default
+    return is_scalar and (is_assert or stamp in map(_stamp_of, node.users))
 
 
 class _Judge:

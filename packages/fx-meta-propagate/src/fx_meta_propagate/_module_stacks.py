@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 
 Stack = dict[str, tuple[str, Any]]
 
-_MARKER = "asked_by_"  # not a prefix for long: each export puts its own before every key
+_MARKER = "asked_by_"  # looked for anywhere in a key, because re-export prefixes every key
 
 
 def seat(stack: Stack) -> Stack:

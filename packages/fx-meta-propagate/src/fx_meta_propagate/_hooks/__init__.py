@@ -25,7 +25,7 @@ _COMPUTED_KEYS = ("val", "example_value", "tensor_meta", "unbacked_bindings")
 _CO_VARARGS = 0x04
 
 # Prefixes of the modules that may hold a hooked function under a name of their own. While torch is
-# being imported, only these parts of it can, and looking through the rest would triple our cost.
+# being imported, only these parts of it can, and looking through the rest would double our cost.
 _ANYONE = ("",)
 _EARLY_IMPORTERS = ("torch.export", "torch._export", "torch.fx", "torch._higher_order_ops")
 

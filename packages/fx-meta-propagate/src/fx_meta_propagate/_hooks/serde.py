@@ -4,6 +4,7 @@ They travel as one more string in a node's metadata, which torch alone ignores.
 """
 
 import ast
+import contextlib
 import json
 import operator
 from collections.abc import Callable
@@ -23,7 +24,8 @@ def _encode(value: Any, what: str, node: Node) -> list[Any]:
     """JSON, or a Python literal where JSON would turn tuples into lists or keys into strings."""
     for form, write, read in (("json", json.dumps, json.loads), ("python", repr, ast.literal_eval)):
         try:
-            if same(read(text := write(value)), value):
+            back = read(text := write(value))
+            if same(back, value) or repr(back) == repr(value):  # nan equals nothing
                 return [form, text]
         except (TypeError, ValueError, SyntaxError):
             continue
@@ -44,7 +46,11 @@ def _decode(saved: dict[str, list[str]]) -> dict[str, Any]:
 
 def _extras(node: Node) -> dict[str, Any]:
     keys = [key for key in _keys.unknown_to_torch() if key in node.meta]
-    return {key: _encode(node.meta[key], f"meta[{key!r}]", node) for key in keys}
+    extras = {key: _encode(node.meta[key], f"meta[{key!r}]", node) for key in keys}
+    with contextlib.suppress(SerializeError):  # then torch's own JSON has to do
+        if (annotation := _encode(node.meta.get("custom"), "custom", node))[0] != "json":
+            extras["custom"] = annotation
+    return extras
 
 
 def _check_annotation(node: Node) -> None:
@@ -61,7 +67,7 @@ def save_node(original: Callable[..., dict[str, str]], self: Any, node: Node) ->
     saved: dict[str, Any] = {"own": _extras(node), "results": {}}
     # A getitem isn't saved. It is made again on loading, with the metadata of its input.
     for user in node.users:
-        if user.target is operator.getitem:
+        if user.target is operator.getitem and isinstance(user.args[1], int):
             _check_annotation(user)
             theirs = original(self, user)
             if (extras := _extras(user)) != saved["own"] or theirs != fields:

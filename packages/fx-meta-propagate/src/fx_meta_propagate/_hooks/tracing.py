@@ -12,7 +12,7 @@ from torch.nn import Module
 
 from .. import _keys
 from .._graphs import nodes
-from .._inherit import Meta, place_of
+from .._inherit import Meta
 from .._module_stacks import Stack
 from . import frames
 
@@ -109,11 +109,9 @@ def complete(meta: dict[str, Any], state: Export, stack: frames.Stack) -> None:
 def _adopt(meta: dict[str, Any], inner: Meta) -> None:
     """Take over from a node whose generated code is being traced. Its modules are not ours."""
     annotation = {**meta.get("custom", {}), **(inner.get("custom") or {})}
-    adopted = place_of(inner) | {
-        k: copy.copy(inner[k]) for k in _keys.unknown_to_torch() if k in inner
-    }
-    adopted.pop("nn_module_stack", None)
-    meta.update(adopted, custom=annotation)
+    keys = ("stack_trace", *_keys.unknown_to_torch())
+    meta.update({key: copy.copy(inner[key]) for key in keys if inner.get(key) is not None})
+    meta["custom"] = annotation
 
 
 def module_stack(state: Export, inner: Stack) -> Stack:
@@ -162,13 +160,10 @@ def name_modules(original: Callable[..., None], gm: GraphModule, root_cls: type)
 
 
 def _named_types(stack: Stack) -> Stack:
-    return {
-        key: (
-            path,
-            f"{type_.__module__}.{type_.__qualname__}" if isinstance(type_, type) else type_,
-        )
-        for key, (path, type_) in stack.items()
-    }
+    def name(cls: Any) -> Any:
+        return f"{cls.__module__}.{cls.__qualname__}" if isinstance(cls, type) else cls
+
+    return {key: (path, name(cls)) for key, (path, cls) in stack.items()}
 
 
 def drop_foreign_keys(module: Module) -> None:
