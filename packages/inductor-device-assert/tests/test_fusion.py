@@ -58,6 +58,27 @@ def test_a_check_adds_no_loop_and_no_buffer(device, uses_triton, generated_code,
         assert count(r"for\(", checked) == count(r"for\(", plain)
 
 
+def test_a_protected_update_needs_no_temporary(device, generated_code):
+    def program(w, g):
+        assert g.isfinite().all()
+        w.sub_(0.1 * g)
+
+    code = generated_code(program, *(torch.ones(64, device=device) for _ in range(2)))
+    assert not re.search(r"= empty_strided_\w+\(", code)
+
+
+def test_layers_share_their_kernels(device, generated_code):
+    def program(x, layers):
+        for _ in range(layers):
+            x = (x @ x).relu()
+            assert x.isfinite().all()
+        return x
+
+    x = torch.eye(8, device=device)
+    kernels = [generated_code(program, x, n).count(" = async_compile.") for n in (3, 6)]
+    assert kernels[0] == kernels[1]
+
+
 def test_every_position_is_tested_and_no_lane_past_the_end(device):
     compiled = torch.compile(positive, dynamic=True, fullgraph=True)
     for size in (2, 15, 16, 17, 67, 1025):

@@ -62,6 +62,23 @@ def test_gradient_hook(as_eager):
     as_eager(with_hook, GOOD, BAD, backward=True)
 
 
+def test_checks_do_not_change_what_is_saved_for_backward(device):
+    def program(x, w, check):
+        gate = x @ w
+        assert not check or gate.isfinite().all()
+        active = torch.nn.functional.silu(gate)
+        value = x @ w.T
+        assert not check or value.isfinite().all()
+        return (active * value) @ w
+
+    def saved_bytes(check):
+        x, w = torch.ones(2, 32, 32, device=device, dtype=torch.float16, requires_grad=True)
+        y = torch.compile(program, fullgraph=True)(x.clone(), w.clone(), check)
+        return sum(tensor.nbytes for tensor in y.grad_fn.saved_tensors)
+
+    assert saved_bytes(True) == saved_bytes(False) > 0
+
+
 def test_checkpoint(as_eager):
     def program(x):
         return checkpoint(lambda t: positive(t + 1).sin(), x, use_reentrant=False)
@@ -146,6 +163,10 @@ def test_a_failed_assert_ends_a_loop_that_would_not_end(as_eager):
         return x
 
     as_eager(lambda x: while_loop(unfinished, step, (x,))[0], GOOD, (-GOOD[0],), eager=eager)
+
+
+def test_map(as_eager):
+    as_eager(lambda x: torch._higher_order_ops.map(positive, x), GOOD, BAD, eager=positive)
 
 
 def test_a_region_that_is_called_many_times(as_eager):

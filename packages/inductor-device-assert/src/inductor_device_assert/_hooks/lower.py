@@ -59,8 +59,8 @@ def _run_node(original: Function, graph: Any, node: Node) -> Any:
     graph.env.update(operands)
     operations = [op for op in graph.operations[start:] if not isinstance(op, ORDERING)]
     with _lowering_of(graph, node):
+        protector.protect(node, operations, code)
         for operation in operations:
-            protector.protect(node, operation, code)
             if runs_subgraph(node, operation) and _runs_asserts(node):
                 protector.add_subgraph(operation)
         if node.op == "output":

@@ -80,9 +80,12 @@ class Gate(Join):
     def __init__(self, device: torch.device, code: int) -> None:
         super().__init__(ir.FixedLayout(device, torch.bool, [], []))
         self.code = code
+        if not self.should_allocate():
+            V.graph.never_reuse_buffers.add(self.get_name())
 
     def should_allocate(self) -> bool:
-        return True  # Its readers name it as an input of their CUDA graph.
+        # A reader in another CUDA graph takes it as an input, so it has to exist.
+        return self.get_device_or_error().type != "cpu"
 
 
 class HostStep(ir.ExternKernel):

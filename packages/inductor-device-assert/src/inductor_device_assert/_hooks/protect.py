@@ -93,31 +93,41 @@ class Protector:
             return lambda index: ops.constant(True, torch.bool)
         return lambda index: reduce(ops.logical_and, [load(index) for load in loaders])
 
-    def protect(self, node: Node, operation: Any, code: int) -> None:
-        """Put an operation that `node` lowered to behind the checks before `code`, if need be."""
-        timeline, is_extern = self._timeline, isinstance(operation, ir.ExternKernel)
-        if not timeline.started:
-            return
-        after = []
-        if self._writes_input(operation):
-            is_store = isinstance(getattr(operation, "data", None), ir.Pointwise)
-            if is_store and operation.get_device() == self.plan.device:
-                timeline.stop([CPP], code)
-                if TRITON in timeline.unraised:
-                    self.plan.masked_writes[operation.get_name()] = code
-                    after.append(timeline.join(TRITON).get_name())
-            else:
+    def protect(self, node: Node, operations: list[Any], code: int) -> None:
+        """Put the harmful operations among those of `node` behind the checks before `code`."""
+        timeline = self._timeline
+        for operation in operations if timeline.started else ():
+            if self._writes_input(operation):
+                after = self._guard_write(operation, code)
+                # Its new value waits too. Fused with a check, it would need a buffer of its own.
+                for source in operations:
+                    is_source = isinstance(source, ir.ComputedBuffer) and (
+                        source.get_name() in operation.get_read_names()
+                    )
+                    if is_source or source is operation:
+                        timeline.run_after(source, after)
+                continue
+            if isinstance(operation, ir.ExternKernel) and hazards.must_not_run(node):
                 timeline.stop(BOTH, code)
-        elif is_extern and hazards.must_not_run(node):
-            timeline.stop(BOTH, code)
-        elif runs_subgraph(node, operation):
-            timeline.stop([CPP], code)
-            timeline.report(code)
-        elif isinstance(operation, ir.FallbackKernel) and operation.get_device() == CPU:
-            timeline.stop([CPP], code)  # It is free, and the op's own error can't come first.
-        else:
-            return
-        timeline.run_after(operation, after)
+            elif runs_subgraph(node, operation):
+                timeline.stop([CPP], code)
+                timeline.report(code)
+            elif isinstance(operation, ir.FallbackKernel) and operation.get_device() == CPU:
+                timeline.stop([CPP], code)  # It is free, and the op's own error can't come first.
+            else:
+                continue
+            timeline.run_after(operation)
+
+    def _guard_write(self, operation: Any, code: int) -> list[str]:
+        """Mask the write or stop before it. Returns what it must follow, besides the steps."""
+        timeline = self._timeline
+        is_store = isinstance(getattr(operation, "data", None), ir.Pointwise)
+        can_mask = is_store and operation.get_device() == self.plan.device
+        timeline.stop([CPP] if can_mask else BOTH, code)
+        if TRITON not in timeline.unraised:
+            return []
+        self.plan.masked_writes[operation.get_name()] = code
+        return [timeline.join(TRITON).get_name()]
 
     def add_subgraph(self, operation: Any) -> None:
         """A subgraph with checks ends by stopping on the CPU, and by reporting on the device."""
