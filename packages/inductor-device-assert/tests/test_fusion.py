@@ -167,10 +167,11 @@ def test_a_value_that_overflows_when_stored_is_not_finite(
     as_eager(program, ones(35, last=largest, dtype=dtype), ones(35, last=too_large, dtype=dtype))
 
 
-def test_half_precision_values_are_compared_as_stored(as_eager):
+@pytest.mark.parametrize("compares", [False, True])
+def test_half_precision_values_are_tested_as_stored(as_eager, compares):
     def program(x, product):
         y = x * x
-        assert (y > 0).all(), "underflow"
+        assert (y > 0).all() if compares else y.all(), "underflow"
         assert (y == product).all(), "false alarm"
         return y
 

@@ -55,9 +55,15 @@ def _store(
         original(proxy, name, index, value, mode)
 
 
-def _to_dtype(original: Function, proxy: Any, x: Any, dtype: torch.dtype, *a: Any, **k: Any) -> Any:
-    kernel, source = proxy.kernel, a[0] if a else k.get("src_dtype")
-    in_check = isinstance(getattr(kernel.current_node, "node", None), Check)
-    if in_check and source in HALF and dtype == torch.float32:
-        return _language(kernel).rounded(kernel, x, source)
-    return original(proxy, x, dtype, *a, **k)
+def _to_dtype(
+    original: Function,
+    proxy: Any,
+    x: Any,
+    dtype: torch.dtype,
+    src_dtype: torch.dtype | None = None,
+    use_compute_types: bool = True,
+) -> Any:
+    is_as_stored = src_dtype in HALF and dtype == torch.float32 and not use_compute_types
+    if is_as_stored and isinstance(getattr(proxy.kernel.current_node, "node", None), Check):
+        return _language(proxy.kernel).rounded(proxy.kernel, x, src_dtype)
+    return original(proxy, x, dtype, src_dtype, use_compute_types)

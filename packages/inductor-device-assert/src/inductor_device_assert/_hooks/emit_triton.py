@@ -11,6 +11,7 @@ import torch
 from torch._inductor import config
 from torch._inductor.codegen.common import WorkspaceArg, WorkspaceZeroMode
 from torch._inductor.codegen.triton import TritonKernel
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.utils import triton_type
 from torch._inductor.virtualized import V
 
@@ -24,6 +25,7 @@ _ARGUMENT = "record_ptr"
 
 def apply(patches: Patches) -> None:
     patches.wrap(TritonKernel, "codegen_kernel", _codegen_kernel)
+    patches.wrap(CachingAutotuner, "bench", _bench)
 
 
 def _codegen_kernel(original: Function, kernel: Any, *args: Any, **kwargs: Any) -> str:
@@ -32,6 +34,20 @@ def _codegen_kernel(original: Function, kernel: Any, *args: Any, **kwargs: Any) 
     # This flag is also what makes Triton keep `tl.device_assert`.
     with config.patch(assert_indirect_indexing=True):
         return original(kernel, *args, **kwargs)
+
+
+def _bench(original: Function, tuner: Any, launcher: Any, *args: Any, **kwargs: Any) -> float:
+    """Copy the record once. Copying it in the timed loop is noise enough to pick a slow config."""
+    mutated = tuner.mutated_arg_names
+    if _ARGUMENT not in mutated:
+        return original(tuner, launcher, *args, **kwargs)
+    scratch, position = list(args), tuner.fn.arg_names.index(_ARGUMENT)
+    scratch[position] = args[position].clone()
+    tuner.mutated_arg_names = [name for name in mutated if name != _ARGUMENT]
+    try:
+        return original(tuner, launcher, *scratch, **kwargs)
+    finally:
+        tuner.mutated_arg_names = mutated
 
 
 def _word(kernel: Any, word: int) -> str:
@@ -61,12 +77,12 @@ def check(kernel: Any, index: Any, ok: Any, code: str) -> None:
     threads = "tl.extra.cuda.num_threads()" if on_nvidia else "1"
     bad = kernel.cse.newvar(dtype=torch.float32, shape=ok.shape)
     by_thread = f"[min({bad}.numel, {threads}), max({bad}.numel // {threads}, 1)]"
-    word = f"{_word(kernel, layout.FAILURE)} + tl.zeros_like({bad}_any).to(tl.int32)"
+    word = f"{_word(kernel, layout.FAILURE)} + tl.zeros_like({bad}_count).to(tl.int32)"
     kernel.stores.splice(
         f"""
         {bad} = tl.where(({ok} == 0){in_range}, 1.0, tl.zeros([1], tl.float32))
-        {bad}_any = tl.sum(tl.reshape({bad}, {by_thread}, can_reorder=True), 1)
-        tl.atomic_max({word}, {code}, mask={bad}_any > 0, sem='relaxed')
+        {bad}_count = tl.sum(tl.reshape({bad}, {by_thread}, can_reorder=True), 1)
+        tl.atomic_max({word}, {code}, mask={bad}_count > 0, sem='relaxed')
         """
     )
     if not kernel.inside_reduction:

@@ -12,7 +12,7 @@ from torch._inductor.virtualized import V
 from torch.fx import GraphModule, Node
 from torch.utils._ordered_set import OrderedSet
 
-from .._hazards import is_loop
+from .hazards import is_loop
 from .nodes import ORDERING
 from .ops import bodies, graphs
 from .partition import INHERIT

@@ -10,7 +10,7 @@ from torch._functorch import partitioners
 from torch._inductor import compile_fx
 from torch.fx import GraphModule
 
-from .._hazards import has_unsafe_operand
+from .hazards import has_unsafe_operand
 from .ops import HAS_USERS, assert_nodes, bodies, graphs
 from .patches import Function, Patches
 from .plan import triton_device

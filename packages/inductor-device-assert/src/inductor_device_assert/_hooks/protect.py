@@ -18,8 +18,8 @@ from torch._inductor import config, ir, lowering
 from torch._inductor.virtualized import ops
 from torch.fx import Node
 
-from .. import _hazards as hazards
 from .._site import Site
+from . import hazards
 from .nodes import Check, Gate, elementwise
 from .ops import bodies
 from .plan import CPP, TRITON, Plan

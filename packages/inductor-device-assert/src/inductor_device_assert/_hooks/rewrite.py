@@ -88,10 +88,9 @@ def _lowering(function: Any) -> Any:
 
 @_lowering
 def truth(x: Any, want: bool) -> Any:
+    flag = lowering.to_dtype(as_stored(x) if x.get_dtype() in HALF else x, torch.bool)
     # Even as a copy this is needed: Inductor saves an unrealized value before its source changes.
-    return elementwise(
-        lowering.to_dtype(x, torch.bool), torch.bool, (lambda v: v) if want else ops.logical_not
-    )
+    return elementwise(flag, torch.bool, (lambda v: v) if want else ops.logical_not)
 
 
 @_lowering
@@ -107,7 +106,9 @@ def is_finite(x: Any) -> Any:
 def as_stored(x: Any) -> Any:
     """Inside a check, `emit` makes this cast round to the dtype that it claims to start from."""
     dtype = x.get_dtype()
-    return elementwise(x, dtype, lambda v: ops.to_dtype(v, torch.float32, src_dtype=dtype))
+    return elementwise(
+        x, dtype, lambda v: ops.to_dtype(v, torch.float32, src_dtype=dtype, use_compute_types=False)
+    )
 
 
 @_lowering

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from ._conditions import packet
+from .._conditions import packet
 
 aten = torch.ops.aten
 
