@@ -152,6 +152,9 @@ def test_unflatten_with_preserved_signatures(stock):
     assert not audit(unflatten(program))
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.fx.config, "do_not_emit_stack_traces"), reason="this torch has no such switch"
+)
 def test_stack_traces_can_still_be_switched_off(monkeypatch, operations):
     monkeypatch.setattr(torch.fx.config, "do_not_emit_stack_traces", True)
     args = X, torch.tensor(1)

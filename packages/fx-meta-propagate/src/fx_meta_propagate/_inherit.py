@@ -102,6 +102,8 @@ def fill(node: Node, meta: Meta, withheld: Collection[str] = ()) -> None:
     if source_line(meta) and not source_line(node.meta):
         node.meta["stack_trace"] = meta["stack_trace"]
         node.meta[_keys.INFERRED] = True
+    elif meta.get(_keys.INFERRED) and node.stack_trace == meta.get("stack_trace"):
+        node.meta[_keys.INFERRED] = True  # a copy of an inferred trace is no surer
     for key, value in meta.items():
         if key == "custom":
             value = {name: item for name, item in value.items() if name not in withheld} or None
