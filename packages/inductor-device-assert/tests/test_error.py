@@ -15,6 +15,7 @@ MESSAGES = [
     'say "when"',
     r"C:\users\new \d+",
     "two\nlines",
+    "FX drops lines that say # COUNTER: 3",
     '\'\'\' and """ and */ and )"',
     "100% %s {x} \u2264 \u03c0 \U0001f600",
     "nul\0 and lone \ud800",

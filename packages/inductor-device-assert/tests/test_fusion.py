@@ -171,7 +171,7 @@ def test_a_value_that_overflows_when_stored_is_not_finite(
 def test_half_precision_values_are_tested_as_stored(as_eager, compares):
     def program(x, product):
         y = x * x
-        assert (y > 0).all() if compares else y.all(), "underflow"
+        assert (y > 0 if compares else y).all(), "underflow"
         assert (y == product).all(), "false alarm"
         return y
 

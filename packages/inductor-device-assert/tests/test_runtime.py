@@ -102,6 +102,35 @@ def test_deferred_backward_does_not_index_with_the_bad_ids(device, mode):
         torch.testing.assert_close(torch.autograd.grad(loss(w, ids), w)[0], want)
 
 
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_deferred_keeps_a_bad_gradient_from_the_optimizer(device, mode):
+    @torch.compile(mode=mode)
+    def loss(w, x):
+        assert x.isfinite().all(), "bad batch"
+        return (w * x).sum()
+
+    w, x = torch.zeros(4, device=device, requires_grad=True), torch.ones(4, device=device)
+    optimizer = torch.optim.SGD([w], lr=1)
+    with pytest.raises(DeviceAssertionError, match="bad batch"), deferred():
+        for batch in [x, x, x, x, x / 0, x]:
+            if device == "cuda":
+                torch.cuda._sleep(SLEEP // 20)
+            optimizer.zero_grad()
+            loss(w, batch).backward()
+            optimizer.step()
+    assert w.tolist() == [-4] * 4
+
+
+def test_a_compiled_optimizer_steps_inside_deferred():
+    w = torch.zeros(4, requires_grad=True)
+    w.grad = torch.ones(4)
+    step = torch.compile(torch.optim.SGD([w], lr=1).step, backend="eager")
+    with deferred():
+        step()
+        step()
+    assert w.tolist() == [-2] * 4
+
+
 def test_deferred_inside_a_compiled_function(device):
     @torch.compile
     def outer(x):

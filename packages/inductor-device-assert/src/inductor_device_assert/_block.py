@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable
 from contextvars import ContextVar
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ._hooks import threads
 from ._record import Record, first_failure
@@ -23,6 +27,7 @@ def enter_block() -> bool:
     """Start a block, or join the one that is open. Returns whether this started it."""
     if current_block() is not None:
         return False
+    _watch_optimizers()
     _set({})
     return True
 
@@ -40,6 +45,26 @@ def leave_block(started: bool, interrupted: bool) -> None:
             record.release()
     if site and not interrupted:
         raise site.error()
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_optimizer_step)
+
+
+def _before_optimizer_step(*_: object) -> None:
+    """Keep a failed step's gradients out of the weights.
+
+    The wait ends at the last check, and the GPU has the rest of backward to get on with.
+    """
+    if torch.compiler.is_compiling() or not (block := current_block()):
+        return
+    for record in block.values():
+        if record.words.is_cuda and torch.cuda.is_current_stream_capturing():
+            return
+        record.reported.synchronize()
+        if record.posted[0] and (site := first_failure(block.values())):
+            raise site.error()
 
 
 def _set(block: Block | None) -> None:

@@ -12,7 +12,8 @@ def deferred() -> Iterator[None]:
 
     A failure is raised by a later call, at the latest on leaving the block, which waits for the
     streams that were used. Until then the graph that failed skips its writes to inputs and
-    buffers, but other code runs on with its outputs. On the CPU the failing call raises.
+    buffers, and an optimizer raises rather than step, but other code runs on with the graph's
+    outputs. On the CPU the failing call raises.
     """
     from ._block import enter_block, leave_block
 

@@ -23,7 +23,7 @@ class _Running(threading.local):
     graph: Graph | None = None
     words: torch.Tensor
     record: Record | None = None
-    waits = False
+    marks = False
 
 
 _running = _Running()
@@ -32,13 +32,17 @@ _running = _Running()
 class Graph:
     """The asserts of one generated module.
 
-    `device` is where its Triton kernels keep their record. A `rehearsal` is a run that Inductor
-    makes on invented inputs to tune the kernels; it raises nothing.
+    `device` is where its Triton kernels keep their record. An optimizer waits for the checks of a
+    `training` graph. A `rehearsal` is a run that Inductor makes on invented inputs to tune the
+    kernels; it raises nothing.
     """
 
-    def __init__(self, sites: Sequence[str], device: str | None, rehearsal: bool) -> None:
+    def __init__(
+        self, sites: Sequence[str], device: str | None, training: bool, rehearsal: bool
+    ) -> None:
         self.sites = [site for text in sites if (site := Site.decode(text))]
         self.device = None if device is None else torch.device(device)
+        self.training = training
         self.rehearsal = rehearsal
         self.waits = rehearsal or any(site.waits for site in self.sites)
         self.captured: Record | None = None
@@ -91,7 +95,8 @@ class Graph:
         record = self._take_record(device, stream, block)
         waits = block is None and self.waits
         record.set_traps(block is None and not waits)
-        _running.words, _running.record, _running.waits = record.words, record, waits
+        _running.words, _running.record = record.words, record
+        _running.marks = waits or self.training
 
         outputs = None
         try:
@@ -149,7 +154,7 @@ def mark() -> None:
     if threads.capturing(stream):  # By Inductor, whose replays may or may not be waited for.
         graph.captured, record.pool = record, None
         record.reported.record()
-    elif _running.waits:
+    elif _running.marks:
         # Naming the stream saves a slow lookup. CUDA graphs warm up on another.
         record.reported.record(record.stream if stream == record.stream.cuda_stream else None)
 

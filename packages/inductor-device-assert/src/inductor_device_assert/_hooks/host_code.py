@@ -133,7 +133,7 @@ def let_text_reach_python(source: str) -> str:
 
 def module_footer(plan: Plan) -> list[str]:
     """The end of the generated Python module, after it has defined `call`."""
-    device = plan.device
+    device, training = plan.device, not plan.root.is_inference
     # Some versions tune a C++ wrapper's kernels by running a Python wrapper first.
     rehearsal = config.cpp_wrapper and not V.graph.cpp_wrapper
     lines = [
@@ -141,7 +141,7 @@ def module_footer(plan: Plan) -> list[str]:
         "from inductor_device_assert import _runtime as assert_runtime",
         "device_asserts = assert_runtime.Graph([",
         *(f'    "{site.encode()}",' for site in plan.sites),
-        f"], device={device and str(device)!r}, rehearsal={rehearsal})",
+        f"], device={device and str(device)!r}, training={training}, rehearsal={rehearsal})",
     ]
     if device or plan.throws_text or V.graph.cpp_wrapper:
         lines.append("call = device_asserts.guard(call)")
