@@ -307,6 +307,6 @@ TRAPS = """
 @pytest.mark.parametrize("situation", ["captured", "fx_wrapper", "default", "reduce-overhead"])
 def test_traps_where_nothing_waits(gpu, python, situation):
     done = python(TRAPS, situation, ok=False)
-    assert done.stdout.startswith("16.0\ndid not wait True\n")
+    assert done.stdout.startswith("16.0\ndid not wait True\n"), done.stdout + done.stderr
     assert "reached the host" not in done.stdout
     assert "not positive at " in done.stdout + done.stderr

@@ -55,7 +55,10 @@ class Protector:
         if has_python and condition.get_device() != CPU:
             condition = call(aten._to_copy.default)(condition, device=CPU)
         call(aten._assert_async.msg)(condition, site.plain_text)
-        self._timeline.add_step(self._graph.operations[-1])
+        operation = self._graph.operations[-1]
+        # It defines no symbol, and the FX wrapper fails when it looks for one in a missing result.
+        operation.codegen_unbacked_symbol_defs = lambda wrapper: None
+        self._timeline.add_step(operation)
         self.plan.throws_text = True
         self.plan.sites.append(site)
 
