@@ -55,15 +55,11 @@ def _store(
         original(proxy, name, index, value, mode)
 
 
-def _to_dtype(
-    original: Function,
-    proxy: Any,
-    x: Any,
-    dtype: torch.dtype,
-    src_dtype: torch.dtype | None = None,
-    use_compute_types: bool = True,
-) -> Any:
-    is_as_stored = src_dtype in HALF and dtype == torch.float32 and not use_compute_types
-    if is_as_stored and isinstance(getattr(proxy.kernel.current_node, "node", None), Check):
-        return _language(proxy.kernel).rounded(proxy.kernel, x, src_dtype)
-    return original(proxy, x, dtype, src_dtype, use_compute_types)
+def _to_dtype(original: Function, proxy: Any, x: Any, dtype: Any, *args: Any, **kwargs: Any) -> Any:
+    options = dict(zip(("src_dtype", "use_compute_types"), args, strict=False), **kwargs)
+    source, kernel = options.get("src_dtype"), proxy.kernel
+    is_as_stored = source in HALF and not options.get("use_compute_types", True)
+    in_check = isinstance(getattr(kernel.current_node, "node", None), Check)
+    if is_as_stored and in_check and dtype == torch.float32:
+        return _language(kernel).rounded(kernel, x, source)
+    return original(proxy, x, dtype, *args, **kwargs)
