@@ -5,6 +5,8 @@ import inspect
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.decomposition import select_decomp_table
+from torch.fx.experimental.proxy_tensor import make_fx
 from inductor_device_assert import DeviceAssertionError, deferred
 
 aten = torch.ops.aten
@@ -91,12 +93,10 @@ def cross_entropy(x):
 
 @pytest.mark.parametrize("program", [one_hot, cross_entropy])
 def test_assert_in_a_decomposition_names_the_callers_line(device, program):
-    from inductor_device_assert._hooks.stamp import _asserting_ops
-
-    if not {"one_hot", "binary_cross_entropy"} <= _asserting_ops():
+    good = torch.tensor([0.2, 0.7], device=device)
+    if "_assert_async" not in make_fx(program, select_decomp_table(), "fake")(good).code:
         pytest.skip("this torch compiles the op with no check")
     compiled = torch.compile(program)
-    good = torch.tensor([0.2, 0.7], device=device)
     torch.testing.assert_close(compiled(good), program(good))
     with pytest.raises(DeviceAssertionError) as caught, deferred():
         compiled(good + 1)
