@@ -5,9 +5,8 @@ import inspect
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._inductor.decomposition import select_decomp_table
-from torch.fx.experimental.proxy_tensor import make_fx
 from inductor_device_assert import DeviceAssertionError, deferred
+from torch._decomp import decompositions
 
 aten = torch.ops.aten
 GOOD, BAD = (torch.tensor([1.0, 2.0]),), (torch.tensor([1.0, -2.0]),)
@@ -87,14 +86,15 @@ def one_hot(x):
     return F.one_hot((x * 2).long(), 2)
 
 
-def cross_entropy(x):
+def binary_cross_entropy(x):
     return F.binary_cross_entropy(x, torch.ones_like(x))
 
 
-@pytest.mark.parametrize("program", [one_hot, cross_entropy])
+@pytest.mark.parametrize("program", [one_hot, binary_cross_entropy])
 def test_assert_in_a_decomposition_names_the_callers_line(device, program):
     good = torch.tensor([0.2, 0.7], device=device)
-    if "_assert_async" not in make_fx(program, select_decomp_table(), "fake")(good).code:
+    decomposition = getattr(decompositions, program.__name__, None)
+    if not decomposition or "_assert_async" not in inspect.getsource(decomposition):
         pytest.skip("this torch compiles the op with no check")
     compiled = torch.compile(program)
     torch.testing.assert_close(compiled(good), program(good))
