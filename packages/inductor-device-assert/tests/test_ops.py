@@ -1,6 +1,7 @@
 """Every assert op is lowered, and survives. PYTEST_DONT_REWRITE"""
 
 import inspect
+from types import FunctionType
 
 import pytest
 import torch
@@ -101,3 +102,10 @@ def test_assert_in_a_decomposition_names_the_callers_line(device, program):
     with pytest.raises(DeviceAssertionError) as caught, deferred():
         compiled(good + 1)
     assert caught.value.lineno == inspect.getsourcelines(program)[1] + 1
+
+    # The same code, further down its file, is not served the first one's line from a cache.
+    code = program.__code__
+    moved = FunctionType(code.replace(co_firstlineno=code.co_firstlineno + 1), globals())
+    with pytest.raises(DeviceAssertionError) as again, deferred():
+        torch.compile(moved)(good + 1)
+    assert again.value.lineno == caught.value.lineno + 1

@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch._decomp import decompositions
 from torch._inductor import compile_fx
 from torch._inductor.codegen.common import custom_backend_passes
 from torch._inductor.custom_graph_pass import CustomGraphModulePass
@@ -81,10 +82,10 @@ def _after_autograd(original: Function, gm: GraphModule, *args: Any, **kwargs: A
 def _asserting_ops() -> set[str]:
     """The names of the ops whose decompositions assert, such as `one_hot`."""
     names = set()
-    for op, function in torch._decomp.decomposition_table.items():
-        code = getattr(inspect.unwrap(function), "__code__", None)
-        if code and "_assert_async" in code.co_names:
-            names.add(str(op).split(".")[1])
+    for name, function in vars(decompositions).items():
+        is_python = inspect.isfunction(function) and inspect.isfunction(inspect.unwrap(function))
+        if is_python and "_assert_async" in inspect.unwrap(function).__code__.co_names:
+            names.add(name)
     return names
 
 
