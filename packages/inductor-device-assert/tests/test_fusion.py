@@ -137,6 +137,14 @@ def test_conditions(as_eager, name):
     as_eager(program, ones(3, 4099), ones(3, 4099, last=0.0))
 
 
+def test_a_view_as_another_dtype_has_elements_of_its_own(as_eager):
+    def program(x):
+        assert x.view(torch.int32).all(), "zero"
+        return x + 1
+
+    as_eager(program, ones(35, last=-0.0), ones(35, last=0.0))
+
+
 def test_a_condition_is_read_when_it_was_computed(as_eager):
     def program(flags, i):
         was_set = flags.all()

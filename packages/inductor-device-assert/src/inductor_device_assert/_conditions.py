@@ -49,7 +49,7 @@ def elementwise_tests(node: Node, reader: Node, want: bool = True) -> Iterator[T
     """Tests that all pass exactly when every element of `node` has the truth value `want`."""
     op = packet(node)
     operands: list[Any] = []
-    if op in _REDUCTIONS[want] or op in _SAME_ELEMENTS:
+    if op in _REDUCTIONS[want] or (op in _SAME_ELEMENTS and node.target is not aten.view.dtype):
         operands = [node.args[0]]
     elif op in _NOT and is_bool(node):
         operands, want = [node.args[0]], not want
