@@ -12,6 +12,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten = torch.ops.aten
 
+HALF = (torch.float16, torch.bfloat16)
+
 _NOT = {aten.logical_not, aten.bitwise_not}
 _SAME_ELEMENTS = {aten.alias, aten.clone, aten.reshape, aten.squeeze, aten.unsqueeze, aten.view}
 # Keyed by the truth wanted of the result, which is then wanted of every operand's every element.
@@ -77,7 +79,7 @@ def finite_operand(node: Node) -> Node | None:
 
 def overflow_threshold(dtype: torch.dtype) -> float:
     """The least magnitude that a kernel can hold in a register and yet store as infinity."""
-    if dtype not in (torch.float16, torch.bfloat16):
+    if dtype not in HALF:
         return math.inf
     info = torch.finfo(dtype)
     return info.max + 2 ** math.floor(math.log2(info.max)) * info.eps / 2

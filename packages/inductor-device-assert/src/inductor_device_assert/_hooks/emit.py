@@ -9,11 +9,11 @@ from torch._inductor.codegen.common import CSEProxy
 from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.virtualized import V
 
+from .._conditions import HALF
 from . import emit_cpp, emit_triton
 from .nodes import Check, Gate, Report
 from .patches import Function, Patches
 from .plan import plan_of
-from .rewrite import HALF
 
 
 def apply(patches: Patches) -> None:

@@ -111,9 +111,11 @@ def raise_if_failed(wrapper: Any, code: int) -> None:
         value = f"{_CPU_RECORD}.value"
         wrapper.writeline(f"if {value} > {code}: device_asserts.fail({value})")
         return
-    plan: Any = plan_of(V.graph)
-    texts = ", ".join(_cpp_string(site.text) for site in plan.sites)
-    _at_top(wrapper, f"static const char* const assert_texts[] = {{{texts}}};")
+    if not hasattr(wrapper, "has_assert_texts"):
+        wrapper.has_assert_texts = True
+        plan: Any = plan_of(V.graph)
+        texts = ", ".join(_cpp_string(site.text) for site in plan.sites)
+        _at_top(wrapper, f"static const char* const assert_texts[] = {{{texts}}};")
     text = f"assert_texts[({layout.code(0)} - {_CPU_RECORD}) / 2]"
     wrapper.writeline(f"if ({_CPU_RECORD} > {code}) throw std::underflow_error({text});")
 

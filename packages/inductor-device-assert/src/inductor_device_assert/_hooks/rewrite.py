@@ -11,6 +11,7 @@ from torch._inductor.virtualized import V, ops
 from torch.fx import GraphModule, Node
 
 from .._conditions import (
+    HALF,
     elementwise_tests,
     finite_operand,
     is_single,
@@ -22,8 +23,6 @@ from .nodes import elementwise
 from .partition import INHERIT, PASSED
 from .plan import Plan, condition_device, protector_of
 from .stamp import asserts
-
-HALF = (torch.float16, torch.bfloat16)
 
 
 def rewrite(gm: GraphModule, plan: Plan) -> None:
