@@ -20,8 +20,11 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _demo() -> None:
-    from . import _demo_asserts, _demo_metadata  # They import torch, which `--help` need not.
+    # They import torch, which `--help` need not.
+    from . import _demo_asserts, _demo_match, _demo_metadata
 
     _demo_asserts.run()
     print()
     _demo_metadata.run()
+    print()
+    _demo_match.run()

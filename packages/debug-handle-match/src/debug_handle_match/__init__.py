@@ -1,0 +1,27 @@
+"""When a lowered PyTorch model gives wrong numbers, name the op and the line at fault."""
+
+from . import backends
+from ._compare import compare
+from ._dump import compare_dump
+from ._errors import BackendError, InputError
+from ._match import Matching, Pair, Unpaired, match
+from ._propagate import propagate_handles
+from ._report import Report, Row, Unmatched
+from ._source import Place
+
+__all__ = [
+    "BackendError",
+    "InputError",
+    "Matching",
+    "Pair",
+    "Place",
+    "Report",
+    "Row",
+    "Unmatched",
+    "Unpaired",
+    "backends",
+    "compare",
+    "compare_dump",
+    "match",
+    "propagate_handles",
+]

@@ -1,0 +1,189 @@
+"""The `debug-handle-match` command."""
+
+import argparse
+import logging
+import re
+import sys
+import warnings
+import zipfile
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from . import backends
+from ._compare import BUDGET, compare
+from ._dump import compare_dump
+from ._errors import BackendError, InputError, blaming
+from ._report import Report
+from ._text import printable
+from ._tolerance import Limits
+
+_EXITS = (
+    "Exits with 0 if no op is at fault, 1 if one is, 2 for a bad argument or file, and 3 if the"
+    " backend can't lower or run the model. A .pt2 or ETRecord file can hold pickles, which can run"
+    " code: load only files that you trust."
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    logging.disable(logging.WARNING)  # What torch and ExecuTorch say in passing buries the report.
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            _check_destinations(options)
+            report = options.run(options)
+        print(report.table(None if options.all else 10), flush=True)
+        for path, text in ((options.json, report.to_json), (options.html, report.to_html)):
+            if path:
+                with blaming(f"{path} can't be written"):
+                    path.write_text(text(), encoding="utf-8")
+    except (InputError, BackendError) as error:
+        print(printable(f"debug-handle-match: {error}"), file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 3
+    finally:
+        logging.disable(logging.NOTSET)
+    return 1 if report.culprits else 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="debug-handle-match",
+        description="Name the op and the source line at which a lowered model goes wrong.",
+        epilog=_EXITS,
+    )
+    parser.add_argument("--version", action="version", version=version("debug-handle-match"))
+    commands = parser.add_subparsers(required=True, metavar="command")
+
+    def command(name: str, run: Any, summary: str) -> Any:
+        sub = commands.add_parser(name, help=summary, description=summary, epilog=_EXITS)
+        sub.set_defaults(run=run)
+        return sub.add_argument
+
+    lower = command("compare", _compare, "run a saved program on a backend, and check each op")
+    lower("model", type=Path, help="the reference, written by torch.export.save")
+    lower("--backend", default="xnnpack", help=f"{', '.join(backends.names())} (default: xnnpack)")
+    lower(
+        "--candidate",
+        type=Path,
+        metavar="FILE",
+        help="a rewritten or quantized .pt2 to run in its place",
+    )
+    lower(
+        "--memory-budget",
+        type=_size,
+        default=BUDGET,
+        metavar="SIZE",
+        help="the most intermediate values to hold at once, such as 500M (default: 4G)",
+    )
+    lower(
+        "--min-sqnr",
+        type=float,
+        default=Limits.min_sqnr,
+        metavar="DB",
+        help="a quantized op under this is at fault (default: %(default)s)",
+    )
+    dump = command("dump", _dump, "check each op of a run that ExecuTorch logged on a device")
+    dump("etrecord", type=Path, help="the ETRecord, saved when the model was lowered")
+    dump("etdump", type=Path, help="the ETDump that the run wrote")
+    dump("debug_buffer", type=Path, nargs="?", help="the debug buffer, which holds its tensors")
+    dump("--method", default="forward", help="the method that was run (default: forward)")
+    dump(
+        "--no-check-origin",
+        action="store_true",
+        help="report values that look like those of other inputs or weights as faults",
+    )
+    for add in (lower, dump):
+        add(
+            "--inputs",
+            type=Path,
+            metavar="FILE",
+            help="a tensor, a tuple of arguments or a dict of keywords, written by torch.save"
+            " (default: those saved with the model)",
+        )
+        add("--rtol", type=float, help="a fixed relative tolerance (default: by dtype and op)")
+        add("--atol", type=float, help="a fixed absolute tolerance (default: by dtype and op)")
+        add("--all", action="store_true", help="print every row, in execution order")
+        add("--json", type=Path, metavar="FILE", help="also write the report as JSON")
+        add("--html", type=Path, metavar="FILE", help="also write the report as a page with a plot")
+    shown = command("show", _show, "print a report that was saved with --json")
+    shown("report", type=Path, help="the JSON file")
+    shown("--all", action="store_true", help="print every row, in execution order")
+    shown("--html", type=Path, metavar="FILE", help="also write the report as a page with a plot")
+    parser.set_defaults(json=None)
+    return parser
+
+
+def _compare(options: argparse.Namespace) -> Report:
+    backend = options.backend
+    backends.find(backend)  # A wrong name should not wait for a large model to load.
+    args, kwargs = _inputs(options.inputs)
+    return compare(
+        _program(options.model),
+        args,
+        options.candidate and _program(options.candidate),
+        backend,
+        kwargs=kwargs,
+        rtol=options.rtol,
+        atol=options.atol,
+        min_sqnr=options.min_sqnr,
+        memory_budget=options.memory_budget,
+    )
+
+
+def _dump(options: argparse.Namespace) -> Report:
+    args, kwargs = _inputs(options.inputs)
+    return compare_dump(
+        options.etrecord,
+        options.etdump,
+        options.debug_buffer,
+        args=args,
+        kwargs=kwargs,
+        method=options.method,
+        rtol=options.rtol,
+        atol=options.atol,
+        check_origin=not options.no_check_origin,
+    )
+
+
+def _show(options: argparse.Namespace) -> Report:
+    with blaming(f"{options.report} can't be read"):
+        return Report.from_json(options.report.read_bytes())
+
+
+def _program(path: Path) -> ExportedProgram:
+    with blaming(f"{path} can't be loaded"), path.open("rb") as file:
+        if not zipfile.is_zipfile(file):
+            raise InputError(f"{path} is truncated, or was not written by torch.export.save")
+        file.seek(0)
+        return torch.export.load(file)
+
+
+def _inputs(path: Path | None) -> tuple[Any, Any]:
+    if path is None:
+        return None, None
+    with blaming(f"{path} does not hold inputs written by torch.save"):
+        inputs = torch.load(path, weights_only=True)
+    return ((), inputs) if isinstance(inputs, dict) else (inputs, None)
+
+
+def _check_destinations(options: argparse.Namespace) -> None:
+    """Fail before the long run rather than after it, and never write over an input."""
+    files = [value.resolve() for value in vars(options).values() if isinstance(value, Path)]
+    for path in filter(None, (options.json, options.html)):
+        if files.count(path.resolve()) > 1:
+            raise InputError(f"{path} is named twice, and would be written over")
+        if path.is_dir() or not path.parent.is_dir():
+            raise InputError(
+                f"{path} can't be written: it is a folder, or its folder does not exist"
+            )
+
+
+def _size(text: str) -> int:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) *([KMGT]?)(?:I?B)?", text.strip().upper())
+    if not found:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500M or 2G")
+    return int(float(found[1]) * 1024 ** ["", *"KMGT"].index(found[2]))

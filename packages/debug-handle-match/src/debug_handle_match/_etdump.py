@@ -1,0 +1,150 @@
+"""Read an ETDump and its debug buffer. Both are mapped, and no tensor is copied."""
+
+import mmap
+import os
+import struct
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from flatbuffers import number_types as types
+from flatbuffers.table import Table
+
+from ._errors import InputError, blaming
+
+File = str | os.PathLike[str]
+
+# The numbers below follow ExecuTorch's etdump_schema_flatcc.fbs and scalar_type.fbs.
+_DTYPES = {
+    0: torch.uint8, 1: torch.int8, 2: torch.int16, 3: torch.int32, 4: torch.int64,
+    5: torch.float16, 6: torch.float32, 7: torch.float64, 11: torch.bool, 15: torch.bfloat16,
+    27: torch.uint16, 28: torch.uint32, 29: torch.uint64,
+}  # fmt: skip
+#: For each type of number, its field in a Value and its encoding.
+_NUMBERS = {
+    1: (3, types.Int64Flags), 2: (6, types.BoolFlags), 3: (4, types.Float32Flags),
+    4: (5, types.Float64Flags),
+}  # fmt: skip
+_TENSOR, _TENSOR_LIST = 5, 6
+
+
+@dataclass
+class Run:
+    """What one execution of a method logged."""
+
+    #: By instruction, and by a delegate's own name for an op inside it, or else None.
+    values: dict[tuple[int, int | str | None], list[Any]] = field(default_factory=dict)
+    #: The operator that each instruction called, or "DELEGATE_CALL".
+    calls: dict[int, str] = field(default_factory=dict)
+    #: The instructions that ran more than once, in a loop.
+    repeated: set[int] = field(default_factory=set)
+    outputs: list[Any] = field(default_factory=list)
+
+
+def read(etdump: File, debug_buffer: File | None) -> Run:
+    """The first run in the dump that logged any value."""
+    data = _map(etdump, "ETDump")
+    if data[8:12] != b"ED00":
+        raise InputError(f"{etdump} is not an ETDump: it lacks the identifier ED00")
+    (size,) = struct.unpack_from("<I", data)
+    if size + 4 > len(data):
+        raise InputError(f"{etdump} is truncated: it has {len(data)} of its {size + 4} bytes")
+    buffer = None if debug_buffer is None else _map(debug_buffer, "debug buffer")
+    with blaming(f"{etdump} is corrupt"):
+        root = _Table(data, 4 + struct.unpack_from("<I", data, 4)[0])
+        for entry in root.tables(1):
+            run = _run(entry, buffer)
+            if run.values or run.outputs:
+                return run
+    raise InputError(
+        f"{etdump} holds no values. Run the model with a debug buffer, and with the event tracer's"
+        " debug level at intermediate outputs"
+    )
+
+
+def _map(path: File, what: str) -> Any:
+    with blaming(f"the {what} can't be read"), open(path, "rb") as file:
+        empty = os.fstat(file.fileno()).st_size == 0
+        # Copy-on-write, because torch has no read-only tensors. The file stays as it is.
+        return b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+
+class _Table(Table):
+    """A table whose fields go by their position in the schema."""
+
+    def _at(self, index: int) -> int:
+        return self.Offset(4 + 2 * index)
+
+    def number(self, index: int, encoding: Any, default: Any = 0) -> Any:
+        return self.GetSlot(4 + 2 * index, default, encoding)
+
+    def text(self, index: int) -> str | None:
+        at = self._at(index)
+        return self.String(self.Pos + at).decode() if at else None
+
+    def table(self, index: int) -> "_Table | None":
+        at = self._at(index)
+        return _Table(self.Bytes, self.Indirect(self.Pos + at)) if at else None
+
+    def tables(self, index: int) -> "list[_Table]":
+        at = self._at(index)
+        start, count = (self.Vector(at), self.VectorLen(at)) if at else (0, 0)
+        return [_Table(self.Bytes, self.Indirect(start + 4 * i)) for i in range(count)]
+
+    def longs(self, index: int) -> list[int]:
+        at = self._at(index)
+        return self.GetVectorAsNumpy(types.Int64Flags, at).tolist() if at else []
+
+
+def _run(entry: _Table, buffer: Any) -> Run:
+    run = Run()
+    for event in entry.tables(3):
+        if profile := event.table(0):
+            name, instruction = profile.text(0) or "", profile.number(2, types.Int32Flags, -1)
+            if name == "DELEGATE_CALL" or name.startswith("native_call_"):
+                if instruction in run.calls:
+                    run.repeated.add(instruction)
+                run.calls[instruction] = name.removeprefix("native_call_")
+        elif (debug := event.table(2)) and (logged := debug.table(2)):
+            values, flag = _values(logged, buffer), logged.table(7)
+            if flag and flag.number(0, types.BoolFlags):
+                run.outputs += values
+                continue
+            number = debug.number(3, types.Int32Flags, -1)
+            key = debug.number(1, types.Int32Flags, -1), debug.text(4) if number == -1 else number
+            run.values.setdefault(key, []).extend(values)
+    return run
+
+
+def _values(logged: _Table, buffer: Any) -> list[Any]:
+    kind = logged.number(0, types.Int8Flags)
+    if kind == _TENSOR and (tensor := logged.table(1)):
+        return [_tensor(tensor, buffer)]
+    if kind == _TENSOR_LIST and (tensors := logged.table(2)):
+        return [_tensor(tensor, buffer) for tensor in tensors.tables(0)]
+    if kind in _NUMBERS and (holder := logged.table(_NUMBERS[kind][0])):
+        return [holder.number(0, _NUMBERS[kind][1])]
+    return [None]
+
+
+def _tensor(tensor: _Table, buffer: Any) -> torch.Tensor:
+    if buffer is None:
+        raise InputError("the ETDump's tensors are in its debug buffer, which was not given")
+    code, offset = tensor.number(0, types.Int8Flags), tensor.number(3, types.Int64Flags)
+    sizes, strides = tensor.longs(1), tensor.longs(2)
+    if code not in _DTYPES or len(sizes) != len(strides) or min([0, *sizes, *strides]) < 0:
+        raise ValueError(f"a tensor has type {code}, sizes {sizes} and strides {strides}")
+    dtype = _DTYPES[code]
+    if 0 in sizes:
+        return torch.empty(sizes, dtype=dtype)
+    count = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    if offset < 0:
+        raise InputError("the debug buffer was too small for the run, and tensors were left out")
+    if (end := offset + count * dtype.itemsize) > len(buffer):
+        raise InputError(
+            f"the debug buffer is truncated, or is another run's: it has {len(buffer)} bytes,"
+            f" and the ETDump refers to byte {end}"
+        )
+    return torch.frombuffer(buffer, dtype=dtype, count=count, offset=offset).as_strided(
+        sizes, strides
+    )

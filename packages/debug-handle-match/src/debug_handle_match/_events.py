@@ -1,0 +1,177 @@
+"""Find the node of the edge graph that each value in an ETDump belongs to.
+
+A handle names an op of the source program, which may have become many edge nodes, run by several
+instructions. Only the last of those instructions holds the op's result.
+"""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.fx import Node
+
+from . import _ops
+from ._etdump import Run
+from ._match import Sketch, assign, sketch
+from ._model import Model
+from ._report import Unmatched
+
+if TYPE_CHECKING:
+    from ._hooks.etrecord import Record
+
+#: The runtime has no instruction for these: their result is their input's memory.
+_FREE = {"alias_copy", "view_copy"}
+_PARTIAL = "it is not known to be the result of a whole op"
+
+
+class Events:
+    def __init__(self, record: "Record", edge: Model, run: Run) -> None:
+        self.record, self.edge, self.run = record, edge, run
+        #: The edge ops of each handle, in order.
+        self.ops: dict[int, list[Node]] = defaultdict(list)
+        for node in edge.graph.nodes:
+            if (
+                "debug_handle" in node.meta
+                and node.op == "call_function"
+                and _ops.producer(node) is node
+            ):
+                self.ops[node.meta["debug_handle"]].append(node)
+        #: The instructions that run each handle, in order.
+        self.instructions: dict[int, list[int]] = defaultdict(list)
+        for instruction, handles in sorted(record.handles.items()):
+            for handle in dict.fromkeys(handles):
+                self.instructions[handle].append(instruction)
+
+    def values(
+        self, sketches: Callable[[Collection[Node]], Mapping[Node, Sketch]]
+    ) -> tuple[dict[Node, Any], list[Unmatched]]:
+        """The value of each edge node that was logged, and what belongs to no node.
+
+        `sketches` tells what the reference computes for edge nodes. It is asked only about
+        delegates whose outputs can't be told apart by shape and order.
+        """
+        found: dict[Node, Any] = {}
+        strays, open_calls = [], []
+        for (instruction, inner), logged in self.run.values.items():
+            what = (
+                f"instruction {instruction} ({inner or self.run.calls.get(instruction, 'unnamed')})"
+            )
+            if instruction in self.run.repeated:
+                reason = "it ran several times, in a loop"
+            elif inner is None and instruction in self.record.output_counts:
+                open_calls.append(
+                    (what, self._outputs(instruction, logged), self._exits(instruction))
+                )
+                continue
+            elif results := self._place(instruction, inner, logged):
+                found |= results
+                continue
+            else:
+                reason = _PARTIAL
+            strays.append(Unmatched((), reason, what))
+
+        unclear = [exits for _, outputs, exits in open_calls if len(exits) != len(outputs)]
+        known = sketches({node for exits in unclear for node in exits})
+        for what, outputs, exits in open_calls:
+            ours = [
+                Sketch(_kind(node), known[node].sample if node in known else None) for node in exits
+            ]
+            theirs = [sketch(output) for output in outputs]
+            placed = (
+                dict(enumerate(range(len(exits))))
+                if len(exits) == len(outputs)
+                else assign(theirs, ours)
+            )
+            found |= {exits[j]: outputs[i] for i, j in placed.items()}
+            strays += [Unmatched((), _PARTIAL, f"an output of {what}")] * (
+                len(outputs) - len(placed)
+            )
+
+        outputs = [node for node in self.edge.outputs if isinstance(node, Node)]
+        if len(self.run.outputs) >= len(self.edge.outputs):  # Inputs that were written come first.
+            ends = zip(reversed(self.edge.outputs), reversed(self.run.outputs), strict=False)
+            found |= {node: value for node, value in ends if node in outputs}
+        return found, strays
+
+    def delegate_inputs(self, node: Node) -> list[Any] | None:
+        """What a delegate that surely reads `node` logged as its inputs, if there is one."""
+        for user in node.users:
+            instructions = self.instructions.get(user.meta.get("debug_handle", -1), [])
+            whole = len(self.ops.get(user.meta.get("debug_handle", -1), ())) == 1
+            if whole and len(instructions) == 1 and instructions[0] in self.record.output_counts:
+                logged = self.run.values.get((instructions[0], None), [])
+                if inputs := logged[: -self.record.output_counts[instructions[0]]]:
+                    return inputs
+        return None
+
+    def agrees(self, instruction: int) -> bool:
+        """Whether a kernel is one of the ops that the record has for it."""
+        ops = (op for handle in self.record.handles[instruction] for op in self.ops.get(handle, ()))
+        return _base(self.run.calls[instruction]) in (_base(_ops.name(op)) for op in ops)
+
+    def _outputs(self, instruction: int, logged: list[Any]) -> list[Any]:
+        return logged[-self.record.output_counts[instruction] :]
+
+    def _place(
+        self, instruction: int, inner: int | str | None, logged: list[Any]
+    ) -> dict[Node, Any]:
+        """The nodes whose values a kernel, or an op inside a delegate, logged."""
+        if inner is None:
+            handles = self.record.handles.get(instruction)
+        else:
+            handles = self.record.inner_handles.get(instruction, {}).get(str(inner))
+        if not handles or not self._finishes(instruction, handles[-1]):
+            return {}
+        last = maker = self.ops[handles[-1]][-1]
+        while _ops.name(maker) in _FREE:
+            maker = _ops.producer(maker.all_input_nodes[0])
+        called = self.run.calls.get(instruction, "")
+        alone = len(self.ops[handles[-1]]) == len(self.instructions[handles[-1]]) == 1
+        if inner is None and called and not alone and _base(called) != _base(_ops.name(maker)):
+            return {}
+        if _ops.is_tensor(last) and _ops.is_tensor(maker):
+            value = logged[-1]
+            if maker is not last and isinstance(value, torch.Tensor):
+                shape = [size if isinstance(size, int) else -1 for size in last.meta["val"].shape]
+                return {last: value.reshape(shape)} if _reshapes(value, shape) else {}
+            return {last: value} if inner is None or sketch(value).kind == _kind(last) else {}
+        if maker is not last or len(logged) != len(last.meta.get("val") or ()):
+            return {}
+        return {pick: logged[pick.args[1]] for pick in _results(last)}  # type: ignore[index]
+
+    def _finishes(self, instruction: int, handle: int) -> bool:
+        return handle in self.ops and self.instructions[handle][-1:] == [instruction]
+
+    def _exits(self, instruction: int) -> list[Node]:
+        """The results of whole ops that a delegate must return, in order."""
+        inside = dict.fromkeys(reversed(self.record.handles.get(instruction, [])))
+        return [
+            node
+            for handle in reversed(inside)
+            if self._finishes(instruction, handle)
+            for node in _results(self.ops[handle][-1])
+            if any(user.meta.get("debug_handle") not in inside for user in node.users)
+        ]
+
+
+def _results(op: Node) -> list[Node]:
+    picks = [user for user in op.users if user.target is operator.getitem]
+    return [op] if _ops.is_tensor(op) else [pick for pick in picks if _ops.is_tensor(pick)]
+
+
+def _kind(node: Node) -> Any:
+    value = node.meta["val"]
+    return tuple(size if isinstance(size, int) else None for size in value.shape), value.dtype
+
+
+def _base(operator_name: str) -> str:
+    return operator_name.rpartition("::")[2].partition(".")[0].strip("_")
+
+
+def _reshapes(value: torch.Tensor, shape: list[int]) -> bool:
+    fixed = torch.Size(size for size in shape if size >= 0).numel()
+    if -1 not in shape:
+        return value.numel() == fixed
+    return shape.count(-1) == 1 and fixed > 0 and value.numel() % fixed == 0

@@ -1,0 +1,114 @@
+"""Make chosen nodes of a model into outputs, and run it on a backend."""
+
+import dataclasses
+from collections.abc import Collection
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch.export.graph_signature import (
+    ExportGraphSignature,
+    InputKind,
+    OutputKind,
+    OutputSpec,
+    TensorArgument,
+)
+from torch.fx import Node
+
+from . import _ops
+from ._errors import BackendError, blaming
+from ._hooks.programs import leaves, rebuild
+from ._model import Model, clone, copy_module
+from .backends import Backend
+
+_ACTIVATIONS = {"clamp", "hardtanh", "relu", "relu6"}
+
+
+def unexposable(model: Model) -> dict[Node, str]:
+    """The tensors that must stay inside the model, each with the reason."""
+    live, reasons = model.live(), {}
+    for node in reversed(model.graph.nodes):
+        base = model.memory.base[node]
+        if node not in live:
+            reasons[node] = "no output depends on it"
+        elif _ops.is_uninitialized(base):
+            reasons[node] = "it may hold uninitialized memory"
+        elif _is_weight(node, model):
+            reasons[node] = "it only prepares a weight"
+        elif _inside_quantized_op(node):
+            reasons[node] = "exposing it would undo the quantization of its op"
+    for output in model.outputs:
+        reasons.pop(output, None)
+    return reasons
+
+
+def run(model: Model, backend: Backend, exposed: Collection[Node]) -> dict[Node, Any]:
+    """The values of the model's outputs and of `exposed`, as the backend computes them."""
+    module, copies = copy_module(model.module)
+    end, outputs = module.graph.output_node(), model.outputs
+    returned = set(outputs)
+    extra = [node for node in exposed if node not in returned]
+    taps = [_tap(copies[node], node in model.memory.overwritten) for node in extra]
+    end.args = ((*leaves(end.args[0]), *taps),)
+    old = model.program.graph_signature
+    specs = [*old.output_specs]
+    specs += [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(tap.name), None) for tap in taps]
+    specs = [
+        _renamed(spec, result) for spec, result in zip(specs, leaves(end.args[0]), strict=True)
+    ]
+    module.recompile()
+
+    # The backend gets its own copy of whatever a run may change.
+    changed = {model.memory.base[n] for reads in model.memory.writes.values() for n in reads}
+    state = {
+        spec.target: deepcopy(model.values[node])
+        for node, spec in model.specs.items()
+        if spec.target and (spec.kind == InputKind.BUFFER or node in changed)
+    }
+    inputs = deepcopy([model.values[node] for node in model.inputs])
+    signature = ExportGraphSignature(deepcopy(old.input_specs), deepcopy(specs))
+    program = rebuild(model.program, module, signature, state, inputs)
+    with blaming("the backend failed", BackendError), torch.no_grad():
+        results = leaves(backend(program, inputs))
+    wanted = outputs + extra
+    if len(results) != len(wanted):
+        raise BackendError(f"the backend returned {len(results)} values, not {len(wanted)}")
+    return {n: value for n, value in zip(wanted, results, strict=True) if isinstance(n, Node)}
+
+
+def _tap(node: Node, overwritten: bool) -> Node:
+    with node.graph.inserting_after(node):
+        if overwritten:
+            return clone(node, f"{node.name}_exposed")
+        # A delegate takes in the dequantize before each quantized op, so it needs a twin.
+        return node.graph.node_copy(node) if _ops.dequantizes(node) else node
+
+
+def _renamed(spec: OutputSpec, result: Any) -> OutputSpec:
+    if not isinstance(result, Node):
+        return spec
+    return dataclasses.replace(spec, arg=dataclasses.replace(spec.arg, name=result.name))
+
+
+def _is_weight(node: Node, model: Model) -> bool:
+    """Backends pack a weight only if they can see through its transposes and dequantization."""
+    while node.op != "placeholder":
+        rearranges = _ops.aliased(node) and node not in model.memory.writes
+        copies = _ops.name(node).endswith("_copy") and len(node.all_input_nodes) == 1
+        if not (rearranges or copies or _ops.quantizes(node) or _ops.dequantizes(node)):
+            return False
+        node = node.all_input_nodes[0]
+    return model.specs[node].kind != InputKind.USER_INPUT
+
+
+def _inside_quantized_op(node: Node) -> bool:
+    if _ops.quantizes(_ops.producer(node)):
+        return True
+    if _ops.dequantizes(node):  # A scale that is computed at run time belongs to the next op.
+        return len(node.all_input_nodes) > 1
+    if len(node.users) == 1 and _ops.name(user := next(iter(node.users))) in _ACTIVATIONS:
+        node = user
+    return bool(node.users) and all(
+        _ops.quantizes(user) and len(user.all_input_nodes) == 1 and _ops.is_tensor(user)
+        for user in node.users
+    )

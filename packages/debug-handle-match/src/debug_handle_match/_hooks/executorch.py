@@ -1,0 +1,70 @@
+"""Lower and run a program with ExecuTorch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
+from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+from executorch.runtime import Runtime
+from torch.export import ExportedProgram
+
+__all__ = ["XnnpackPartitioner", "run"]
+
+
+def run(program: ExportedProgram, inputs: list[Any], settings: dict[str, Any]) -> Sequence[Any]:
+    placeholders = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
+    signature = program.graph_signature
+    count = len(signature.user_outputs)
+    specs = [spec for spec in signature.input_specs if spec.target is None]
+    inputs = [_laid_out(x, placeholders[s.arg.name]) for x, s in zip(inputs, specs, strict=True)]
+    try:
+        edge = to_edge_transform_and_lower(program, **settings)
+    except ValueError as error:
+        if "Cannot view a tensor" not in str(error):
+            raise
+        _keep_attention_strides(program)
+        edge = to_edge_transform_and_lower(program, **settings)
+    # Otherwise a buffer that the model writes to starts out as whatever was in memory.
+    written = list(edge.exported_program().graph_signature.buffers_to_mutate.values())
+    names = edge.exported_program().graph_signature.inputs_to_buffers
+    patterns = [name for name, buffer in names.items() if buffer in written]
+    passes = [InitializedMutableBufferPass(patterns)] if patterns else []
+    lowered = edge.to_executorch(ExecutorchBackendConfig(passes=passes))
+    loaded = Runtime.get().load_program(lowered.buffer)
+    results = loaded.load_method("forward").execute(inputs)
+    return results[len(results) - count :]  # Inputs that were written to come first.
+
+
+def _keep_attention_strides(program: ExportedProgram) -> None:
+    """torch decomposes attention into ops whose result has other strides than were traced.
+
+    With a batch of two or more, a later view then fails, as in GPT-2. A copy restores the strides.
+    """
+    graph, aten = program.graph, torch.ops.aten
+    for node in graph.find_nodes(
+        op="call_function", target=aten.scaled_dot_product_attention.default
+    ):
+        order, last = node.meta["val"].dim_order(), node
+        readers = [user for user in node.users if user.op != "output"]
+        for op, args, kwargs in (
+            (aten.permute.default, (list(order),), {}),
+            (aten.clone.default, (), {"memory_format": torch.contiguous_format}),
+            (aten.permute.default, ([order.index(dim) for dim in range(len(order))],), {}),
+        ):
+            meta = last.meta | {"val": op(last.meta["val"], *args, **kwargs)}
+            with graph.inserting_after(last):
+                last = graph.call_function(op, (last, *args), kwargs)
+            last.meta = meta
+        for reader in readers:
+            reader.replace_input_with(node, last)
+    program.graph_module.recompile()
+
+
+def _laid_out(value: Any, placeholder: torch.fx.Node) -> Any:
+    """The runtime takes only dense tensors, in the dimension order that was exported."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    order = placeholder.meta["val"].dim_order()
+    return torch.empty_permuted(value.shape, order, dtype=value.dtype).copy_(value)

@@ -1,0 +1,277 @@
+"""Decide, for each value that the runtime showed, whether its own ops computed it rightly."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from . import _indices, _ops
+from ._distance import decibels, difference, distance, finite, numbers, relative
+from ._model import Model
+from ._replay import Failure, region, replay
+from ._tolerance import Limits, Tolerance
+
+_TRIALS = 8
+#: How many values apart two errors may be and still be tried as one region.
+_REACH = 5
+
+
+@dataclass
+class Verdict:
+    """What became of one value."""
+
+    #: The nodes that compute it, and the known values that they start from.
+    nodes: list[Node]
+    reads: list[Node]
+    error: float = 0.0
+    own_error: float = 0.0
+    wrong: bool = False
+    #: The fraction of its elements that are over tolerance.
+    share_wrong: float = 0.0
+    detail: str = ""
+    #: Why the value could not be judged, if so.
+    skipped: str = ""
+
+
+@dataclass
+class _Suspect:
+    """A value outside the plain tolerance. Badly conditioned ops may yet explain it."""
+
+    tolerance: Tolerance
+    got: torch.Tensor
+    want: torch.Tensor
+    #: The most that each element has moved under jitter. NaN where its finiteness changed.
+    noise: torch.Tensor
+
+
+@dataclass
+class Judge:
+    model: Model
+    limits: Limits
+    #: The nodes that the candidate computes from quantized values, where the reference does not.
+    quantized: Collection[Node] = field(default_factory=set)
+
+    def __call__(
+        self, seen: Mapping[Node, Any], targets: Collection[Node], *, inherited: bool = True
+    ) -> dict[Node, Verdict]:
+        """Judge `targets`, given all that was `seen` of one run of the runtime."""
+        model = self.model
+        errors = self._inherited(seen, targets) if inherited else {}
+        known = {node: value for node, value in seen.items() if _fits(model, node, value)}
+        verdicts = {n: Verdict(*region(model, n, known), errors.get(n, 0.0)) for n in targets}
+        suspects = {}
+        for node, ours, indexed in replay(model, targets, known):
+            if suspect := self._measure(verdicts[node], seen, ours, indexed):
+                suspects[node] = suspect
+        for trial in range(_TRIALS):
+            if suspects:
+                self._shake(suspects, verdicts, known, trial)
+            if trial % 2:
+                suspects = {n: s for n, s in suspects.items() if _outliers(s).any()}
+        for node, suspect in suspects.items():
+            _convict(verdicts[node], suspect.got, suspect.want, _outliers(suspect))
+        return verdicts
+
+    def reconcile(
+        self, seen: Mapping[Node, Any], verdicts: dict[Node, Verdict], keep: Collection[Node]
+    ) -> dict[Node, Verdict]:
+        """Merge wrong values into a later one, where together they are right.
+
+        A rewrite may change what a value means, say by moving a scale from one layer to the next.
+        Both layers then look wrong, and the region that holds both does not.
+        """
+        seen, verdicts = dict(seen), dict(verdicts)
+        for last in [node for node, verdict in verdicts.items() if verdict.wrong]:
+            between = _since_wrong(last, verdicts, _REACH) - {last, *keep}
+            if last not in verdicts or not verdicts[last].wrong or not between:
+                continue
+            fewer = {node: value for node, value in seen.items() if node not in between}
+            readers = [
+                n for n, v in verdicts.items() if n in fewer and between.intersection(v.reads)
+            ]
+            again = self(fewer, readers, inherited=False)
+            if not any(verdict.wrong or verdict.skipped for verdict in again.values()):
+                for node, verdict in again.items():
+                    verdict.error = verdicts[node].error
+                seen, verdicts = fewer, {n: v for n, v in verdicts.items() if n in fewer} | again
+        return verdicts
+
+    def _inherited(self, seen: Mapping[Node, Any], targets: Collection[Node]) -> dict[Node, float]:
+        """Each target's distance from a run of the reference on the same random numbers."""
+        drawn = {n: v for n, v in seen.items() if _ops.is_random(n) and _fits(self.model, n, v)}
+        return {
+            node: 0.0 if node in drawn else _gap(node, seen[node], ours, indexed)
+            for node, ours, indexed in replay(self.model, targets, drawn)
+        }
+
+    def _measure(
+        self, verdict: Verdict, seen: Mapping[Node, Any], ours: Any, indexed: Any
+    ) -> _Suspect | None:
+        node = verdict.nodes[-1]
+        theirs = seen[node]
+        if isinstance(ours, Failure):
+            verdict.skipped = f"the reference can't run on the runtime's values: {ours.reason}"
+            return None
+        if problem := _mismatch(theirs, ours):
+            verdict.own_error, verdict.wrong, verdict.detail = math.inf, True, problem
+            return None
+        if _ops.is_random(node):
+            verdict.detail = "random, so only its shape and dtype are checked"
+            return None
+        if any(map(_ops.is_random, verdict.nodes)):
+            verdict.skipped = "it depends on random numbers that the runtime did not show"
+            return None
+        exact = not _is_float(ours)
+        if indexed is not None:
+            theirs, ours = (_indices.pick(node, indexed, value) for value in (theirs, ours))
+            exact = not _is_float(indexed)
+            if theirs is None:
+                verdict.own_error, verdict.wrong = math.inf, True
+                verdict.detail = "an index is out of range or repeated"
+                return None
+        want = numbers(ours)
+        got = numbers(theirs, like=want)
+        gap = difference(got, want)
+        if exact and isinstance(ours, torch.Tensor) and ours.dtype == torch.int64:
+            gap = torch.maximum(gap, theirs.to(ours.device) != ours)  # float64 drops digits
+        if not gap.any():
+            return None
+        verdict.own_error = relative(gap, want)
+        limits = self.limits
+        if node in self.quantized:
+            verdict.wrong = decibels(verdict.own_error) < limits.min_sqnr
+            verdict.detail = f"quantized, with an SQNR of {decibels(verdict.own_error):.1f} dB"
+            return None
+        if limits.rtol is not None or limits.atol is not None:
+            allowed = (limits.atol or 0) + (limits.rtol or 0) * finite(want).abs()
+            _convict(verdict, got, want, gap > allowed)
+            return None
+        involved = verdict.nodes + verdict.reads
+        tensors = [t for n in involved for t in (self.model.layouts.get(n), seen.get(n))]
+        dtypes = {t.dtype for t in tensors if isinstance(t, torch.Tensor)}
+        tolerance = Tolerance(self.model, verdict.nodes, dtypes, limits, exact=exact)
+        if not (gap > tolerance.allowed(want)).any():
+            return None
+        if exact and not any(dtype.is_floating_point for dtype in dtypes):
+            _convict(verdict, got, want, gap > 0)
+            return None
+        return _Suspect(tolerance, got, want.clone(), torch.zeros_like(want))
+
+    def _shake(
+        self,
+        suspects: dict[Node, _Suspect],
+        verdicts: dict[Node, Verdict],
+        known: Mapping[Node, Any],
+        trial: int,
+    ) -> None:
+        """Run the suspects' ops again on inputs moved by a rounding error, and note the effect.
+
+        Trials come in pairs with opposite signs. The second pair repeats the first with every
+        other input reversed, so that two inputs are sure to move both together and apart.
+        """
+        model = self.model
+        tolerances = {n: s.tolerance for node, s in suspects.items() for n in verdicts[node].nodes}
+        generator = torch.Generator().manual_seed(max(trial // 2, 1))
+
+        def jitter(node: Node, read: Node, value: torch.Tensor) -> torch.Tensor:
+            if node not in tolerances or not value.is_floating_point():
+                return value
+            given = read.op == "placeholder"
+            size = tolerances[node].jitter(node, value, given=given, exact=given or read in known)
+            if size < torch.finfo(value.dtype).eps / 2:
+                return value
+            flips = trial + (trial // 2 == 1) * node.all_input_nodes.index(read)
+            generator.manual_seed(
+                max(trial // 2, 1) + _TRIALS * (model.order[node] * 1009 + model.order[read])
+            )
+            signs = torch.randint(2, value.shape, generator=generator, dtype=torch.int8) * 2 - 1
+            wide, most = numbers(value), torch.finfo(value.dtype).max
+            moved = wide.addcmul(wide, signs.to(wide.device), value=size * (-1) ** flips)
+            moved = torch.where(wide.isfinite(), moved.clamp_(-most, most), wide)
+            return torch.empty_like(value).copy_(moved)
+
+        for node, ours, indexed in replay(model, suspects, known, jitter):
+            suspect = suspects[node]
+            if isinstance(ours, Failure) or isinstance(indexed, Failure):
+                continue
+            if indexed is not None:
+                ours = _indices.pick(node, indexed, ours)
+            if (shaken := numbers(ours)).shape == suspect.want.shape:
+                moved = difference(shaken, suspect.want)
+                torch.maximum(
+                    suspect.noise, moved.where(moved < math.inf, math.nan), out=suspect.noise
+                )
+
+
+def _since_wrong(node: Node, verdicts: Mapping[Node, Verdict], steps: int) -> set[Node]:
+    """The values on the paths, of at most `steps` steps, that lead from a wrong one to `node`."""
+    found: set[Node] = set()
+    for read in verdicts[node].reads if steps and node in verdicts else ():
+        if read in verdicts:
+            found |= {read} if verdicts[read].wrong else _since_wrong(read, verdicts, steps - 1)
+    return found | {node} if found else found
+
+
+def _outliers(suspect: _Suspect) -> torch.Tensor:
+    """The elements whose error is more than the tolerance and the jitter can explain."""
+    noise = finite(suspect.noise)
+    if suspect.tolerance.spreads:
+        # A few trials can leave an element still by chance. Its row or column tells what is usual.
+        for usual in [noise.median(dim, keepdim=True).values for dim in range(noise.dim())]:
+            noise = torch.maximum(noise, usual)
+    gap = difference(suspect.got, suspect.want)
+    borderline = suspect.noise.isnan() & gap.isinf()
+    return (gap > suspect.tolerance.allowed(suspect.want) + 2 * noise) & ~borderline
+
+
+def _convict(verdict: Verdict, got: torch.Tensor, want: torch.Tensor, over: torch.Tensor) -> None:
+    if not over.any():
+        return
+    worst = difference(got, want).add_(1e-30).where(over, 0).argmax()
+    index = tuple(int(i) for i in torch.unravel_index(worst, over.shape)) if over.dim() else ()
+    picks = "picks " if _indices.source(verdict.nodes[-1]) else ""
+    verdict.wrong, verdict.share_wrong = True, int(over.sum()) / over.numel()
+    verdict.detail = (
+        f"{int(over.sum())} of {over.numel()} elements are over tolerance; the worst, at"
+        f" {list(index)}, {picks or 'is '}{got[index]:.7g} instead of {want[index]:.7g}"
+    )
+
+
+def _gap(node: Node, theirs: Any, ours: Any, indexed: Any) -> float:
+    if isinstance(ours, Failure):
+        return math.nan
+    if _mismatch(theirs, ours):
+        return math.inf
+    if indexed is not None:
+        theirs, ours = (_indices.pick(node, indexed, value) for value in (theirs, ours))
+    return math.inf if theirs is None else distance(theirs, ours)
+
+
+def _mismatch(theirs: Any, ours: Any) -> str:
+    """Why the two can't be compared element by element. Nothing is ever broadcast."""
+    if not isinstance(theirs, torch.Tensor | bool | int | float):
+        return f"it is a {type(theirs).__name__}, not a tensor"
+    theirs, ours = torch.as_tensor(theirs), torch.as_tensor(ours)
+    if theirs.shape != ours.shape:
+        return f"its shape is {list(theirs.shape)} instead of {list(ours.shape)}"
+    if _is_float(theirs) != _is_float(ours):
+        return f"its dtype is {theirs.dtype} instead of {ours.dtype}"
+    return ""
+
+
+def _fits(model: Model, node: Node, value: Any) -> bool:
+    """Whether later ops can read `value`. A shape that depends on data may differ from ours."""
+    like = model.layouts.get(node)
+    if like is None or not isinstance(value, torch.Tensor) or _is_float(value) != _is_float(like):
+        return False
+    fixed = (isinstance(size, int) for size in node.meta["val"].shape)
+    sizes = zip(fixed, value.shape, like.shape, strict=False)
+    return value.dim() == like.dim() and all(a == b for is_fixed, a, b in sizes if is_fixed)
+
+
+def _is_float(value: Any) -> bool:
+    tensor = torch.as_tensor(value)
+    return tensor.is_floating_point() or tensor.is_complex()

@@ -1,0 +1,162 @@
+"""A private copy of an exported program, in the form that the other steps work on."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import GraphModule, Node
+
+from . import _ops
+from ._errors import InputError, blaming
+from ._hooks.programs import flat_inputs
+from ._memory import Memory
+
+
+class Model:
+    """The graph with its `no_grad` blocks opened, and a node of its own for each output."""
+
+    def __init__(self, program: ExportedProgram, *, as_is: bool = False) -> None:
+        self.program = program
+        self.module, copies = copy_module(program.graph_module)
+        self.graph = self.module.graph
+        if not as_is:
+            _open_blocks(self.module, copies)
+        #: Our node for each node of the program.
+        self.copies = copies
+        placeholders = self.graph.find_nodes(op="placeholder")
+        self.specs = dict(zip(placeholders, program.graph_signature.input_specs, strict=True))
+        self.inputs = [n for n, spec in self.specs.items() if spec.kind == InputKind.USER_INPUT]
+        self.memory = Memory(self.graph)
+        if not as_is and self._separate_outputs():
+            self.memory = Memory(self.graph)
+        self.order = {node: index for index, node in enumerate(self.graph.nodes)}
+        #: The value of each placeholder, once `bind` has been called.
+        self.values: dict[Node, Any] = {}
+        #: For each node that has run, a tensor on the meta device with its shape and strides.
+        self.layouts: dict[Node, torch.Tensor] = {}
+
+    @property
+    def outputs(self) -> list[Any]:
+        """What the user gets back: nodes, and the odd constant."""
+        results = zip(self._results(), self.program.graph_signature.output_specs, strict=True)
+        return [result for result, spec in results if spec.kind == OutputKind.USER_OUTPUT]
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], *, cast: bool = False) -> None:
+        """Give each placeholder its value. `cast` lets floats change precision on the way."""
+        with blaming("the inputs don't fit the program"):
+            given = flat_inputs(self.program, args, kwargs)
+        for node, value in zip(self.inputs, given, strict=True):
+            self.values[node] = _fit(node, value, cast) if _ops.is_tensor(node) else value
+        state = self.program.constants | self.program.state_dict
+        for node, spec in self.specs.items():
+            if node not in self.values:
+                self.values[node] = state[spec.target] if spec.target else torch.empty(0)
+
+    def live(self) -> set[Node]:
+        """The nodes on which an output, or a write to an input or buffer, depends."""
+        found = {self.graph.output_node()} | self.memory.lasting_writes
+        for node in reversed(self.graph.nodes):
+            if node in found:
+                found.update(self.memory.needs(node))
+        return found
+
+    def _results(self) -> list[Any]:
+        return list(self.graph.output_node().args[0])  # type: ignore[arg-type]
+
+    def _separate_outputs(self) -> bool:
+        """Copy each output that is an input, a repeat, or has changed since its op ran."""
+        results, end, seen = self._results(), self.graph.output_node(), set()
+        for index, spec in enumerate(self.program.graph_signature.output_specs):
+            node = results[index]
+            if spec.kind == OutputKind.USER_OUTPUT and isinstance(node, Node):
+                shared = node.op == "placeholder" or node in seen or node in self.memory.tangled
+                if shared and _ops.is_tensor(node):
+                    with self.graph.inserting_before(end):
+                        results[index] = clone(node, f"output_{index}")
+                seen.add(node)
+        changed = results != self._results()
+        end.args = (tuple(results),)
+        return changed
+
+
+def inputs(
+    reference: object, args: Any, kwargs: Mapping[str, Any] | None
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The inputs as given, or else those that were saved with the reference."""
+    if args is None and kwargs is None:
+        if not isinstance(reference, ExportedProgram) or reference.example_inputs is None:
+            raise InputError("the reference has no example inputs, so they must be given")
+        args, kwargs = reference.example_inputs
+    if isinstance(args, torch.Tensor):
+        args = (args,)
+    if not isinstance(args, tuple | list | None):
+        raise InputError(f"args must be a tuple, not {type(args).__name__}; keywords go in kwargs")
+    return tuple(args or ()), dict(kwargs or {})
+
+
+def copy_module(module: GraphModule) -> tuple[GraphModule, dict[Node, Node]]:
+    """A copy that can be edited, and each node's copy. Subgraphs are copied too."""
+    duplicate = copy.deepcopy(module)
+    copies = dict(zip(module.graph.nodes, duplicate.graph.nodes, strict=True))
+    for old, new in copies.items():
+        new.name = old.name  # Copying renames a node that shadows a builtin, such as `input`.
+    return duplicate, copies
+
+
+def clone(node: Node, name: str) -> Node:
+    """A new node that holds what `node` holds at the graph's insertion point."""
+    held = node.graph.create_node("call_function", torch.ops.aten.clone.default, (node,), name=name)
+    held.meta = {key: value for key, value in node.meta.items() if key in _INHERITED}
+    return held
+
+
+_INHERITED = ("val", "stack_trace", "nn_module_stack", "torch_fn", "custom")
+
+
+def _open_blocks(module: GraphModule, copies: dict[Node, Node]) -> None:
+    """Inline each `no_grad` block: nothing here takes gradients, and each op in it needs a row."""
+    graph, stands_for = module.graph, {}
+    while blocks := [n for n in graph.nodes if _ops.name(n) == "wrap_with_set_grad_enabled"]:
+        for block in blocks:
+            (body,), holder = _ops.bodies(block), block.args[1]
+            inner = dict(zip(body.graph.find_nodes(op="placeholder"), block.args[2:], strict=True))
+            before = block.prev
+            with graph.inserting_before(block):
+                results = graph.graph_copy(body.graph, inner)
+            assert isinstance(results, tuple | list)
+            taken = {n.name for n in graph.nodes} - {block.name}
+            for old in body.graph.nodes:
+                if old.op not in ("placeholder", "output") and old.name not in taken:
+                    inner[old].name = old.name
+            while (before := before.next) is not block:
+                if before.op == "get_attr":
+                    path = f"{holder.target}_{before.target}"
+                    setattr(module, path, getattr(body, before.target))
+                    before.target = path
+            for pick in list(block.users):
+                stands_for[pick] = stands_for[block] = result = results[pick.args[1]]
+                pick.replace_all_uses_with(result)
+                graph.erase_node(pick)
+            graph.erase_node(block)
+            graph.erase_node(holder)
+            delattr(module, holder.target)
+    for original, node in copies.items():
+        while node in stands_for:
+            copies[original] = node = stands_for[node]
+
+
+def _fit(node: Node, value: Any, cast: bool) -> torch.Tensor:
+    wanted = node.meta["val"]
+    if cast and value.is_floating_point() and wanted.is_floating_point():
+        value = value.to(wanted.dtype)
+    if cast:
+        value = value.to(wanted.device)
+    if (value.dtype, value.device.type) != (wanted.dtype, wanted.device.type):
+        raise InputError(
+            f"the inputs don't fit the program: {node.name} is {value.dtype} on {value.device},"
+            f" but was exported as {wanted.dtype} on {wanted.device}"
+        )
+    return value.detach()

@@ -1,0 +1,94 @@
+"""Carry debug handles back from a lowered graph to the reference."""
+
+from collections import defaultdict
+
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import Graph, GraphModule, Node
+
+from . import _ops
+from ._align import pair
+from ._errors import InputError
+from ._hooks.programs import leaves
+from ._lineage import ancestors, graphs
+
+
+def propagate_handles(
+    reference: ExportedProgram | GraphModule, lowered: ExportedProgram | GraphModule
+) -> dict[str, tuple[int, ...]]:
+    """Give each op of `reference` the debug handles of the ops that it was lowered to.
+
+    They are written to `node.meta["debug_handle"]`, as an int or, if there are several, a tuple in
+    execution order. They are also returned by node name, which in a subgraph is `path.name`. An op
+    that left nothing behind gets none. Where a rewrite kept no metadata, the ops that it replaced
+    are found between their matched neighbours, and share the handle of the op that replaced them.
+    """
+    ours, theirs = _module(reference, "reference"), _module(lowered, "lowered")
+    descent = ancestors(ours, theirs)
+    handles: dict[Node, dict[int, None]] = defaultdict(dict)
+    related = {theirs.graph: ours.graph}
+    for heir, sources in descent.items():
+        related.setdefault(heir.graph, sources[0].graph)
+        for node in sources:
+            handles[node] |= _handles(heir)
+
+    for new, old in related.items():
+        top = new is theirs.graph
+        roles = _roles(reference if top else None, old)
+        given = {
+            n: roles[r] for r, n in _roles(lowered if top else None, new).items() if r in roles
+        }
+        # A lowered graph returns its writes to buffers ahead of the user's outputs.
+        ends = zip(*(reversed(leaves(g.output_node().args[0])) for g in (new, old)), strict=False)
+        hints = {heir: nodes[-1] for heir, nodes in descent.items() if nodes[-1].graph is old}
+        pairs = pair(
+            old, new, given, hints, dict(e for e in ends if all(isinstance(n, Node) for n in e))
+        )
+        for node in old.nodes:
+            if node in pairs and pairs[node] not in descent:
+                _spread(node, _handles(pairs[node]), handles, pairs)
+
+    found = {}
+    for path, module in graphs(ours).items():
+        for node in module.graph.nodes:
+            if own := tuple(handles.get(node, ())):
+                node.meta["debug_handle"] = own if len(own) > 1 else own[0]
+                found[f"{path}.{node.name}".lstrip(".")] = own
+            else:
+                node.meta.pop("debug_handle", None)  # It would be from another lowering.
+    return found
+
+
+def _spread(
+    last: Node, new: dict[int, None], handles: dict[Node, dict[int, None]], pairs: dict[Node, Node]
+) -> None:
+    todo = [last]
+    while todo and new:
+        node = todo.pop()
+        if node.op == "call_function" and not handles[node] and (node is last or node not in pairs):
+            handles[node] = dict(new)
+            todo += node.all_input_nodes
+
+
+def _handles(node: Node) -> dict[int, None]:
+    found = node.meta.get("debug_handle", _ops.producer(node).meta.get("debug_handle"))
+    return dict.fromkeys(h for h in leaves(found) if h is not None)
+
+
+def _roles(program: object, graph: Graph) -> dict[str | int, Node]:
+    """The placeholders: weights by name, and inputs by position."""
+    nodes = graph.find_nodes(op="placeholder")
+    if not isinstance(program, ExportedProgram):
+        return dict(enumerate(nodes))
+    specs = list(zip(nodes, program.graph_signature.input_specs, strict=True))
+    inputs = [node for node, spec in specs if spec.kind == InputKind.USER_INPUT]
+    return {**dict(enumerate(inputs)), **{s.target: node for node, s in specs if s.target}}
+
+
+def _module(program: object, role: str) -> GraphModule:
+    module = program.graph_module if isinstance(program, ExportedProgram) else program
+    if not isinstance(module, GraphModule):
+        raise InputError(
+            f"{role} must be an ExportedProgram or a GraphModule, not {type(program).__name__}"
+        )
+    return module

@@ -1,0 +1,152 @@
+"""What a comparison found, and its JSON form."""
+
+import dataclasses
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from . import _html, _text
+from ._distance import decibels
+from ._errors import InputError, blaming
+from ._source import Place
+
+_FORMAT, _VERSION = "debug-handle-match", 1
+
+
+@dataclass(frozen=True)
+class Row:
+    """One op of the reference, or a region of ops whose inner values the runtime did not show."""
+
+    #: The names of the reference's nodes, in execution order.
+    nodes: tuple[str, ...]
+    #: The operator; in a region, the one that does the most work.
+    op: str
+    #: The lines that the nodes came from, starting with that of `op`.
+    places: tuple[Place, ...]
+    #: The relative L2 distance from the reference's run. Infinite if a shape or a NaN differs.
+    error: float
+    #: The same, from the reference's op run on the runtime's own inputs.
+    own_error: float
+    #: Whether the own error is over tolerance.
+    culprit: bool
+    detail: str = ""
+
+    @property
+    def place(self) -> Place:
+        return self.places[0] if self.places else Place()
+
+    @property
+    def source(self) -> str:
+        """`path:line`, or "" if the program does not record it."""
+        return f"{self.place.filename}:{self.place.lineno}" if self.place.filename else ""
+
+    @property
+    def module(self) -> str:
+        return self.place.module
+
+    @property
+    def annotation(self) -> dict[str, Any]:
+        return self.place.annotation
+
+    @property
+    def sqnr(self) -> float:
+        """The own error as a ratio of signal to noise, in decibels."""
+        return decibels(self.own_error)
+
+
+@dataclass(frozen=True)
+class Unmatched:
+    """Nodes of the reference, or else an event of the runtime, that have no row."""
+
+    nodes: tuple[str, ...]
+    reason: str
+    event: str = ""
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The result of `compare` or `compare_dump`. Print it to see the culprit and a table."""
+
+    backend: str
+    rows: tuple[Row, ...]
+    unmatched: tuple[Unmatched, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def culprits(self) -> list[Row]:
+        """The rows whose own error is over tolerance, in execution order."""
+        return [row for row in self.rows if row.culprit]
+
+    @property
+    def ranked(self) -> list[Row]:
+        """All rows, from the largest own error, which is the lowest SQNR, to the smallest."""
+        return sorted(self.rows, key=lambda row: -row.own_error)
+
+    def assert_close(self) -> None:
+        """Raise an `AssertionError` that names the culprits, if there are any."""
+        __tracebackhide__ = True
+        if self.culprits:
+            raise AssertionError(str(self))
+
+    def table(self, limit: int | None = 10) -> str:
+        """The culprits, then the `limit` rows of largest own error. None gives all, in order."""
+        return _text.render(self, limit)
+
+    def to_html(self) -> str:
+        """A page that needs no other file, with a plot of both errors along the graph."""
+        return _html.render(self)
+
+    def to_json(self) -> str:
+        content = {"format": _FORMAT, "version": _VERSION, **_plain(self)}
+        return json.dumps(content, indent=1, allow_nan=False)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Report":
+        """Read what `to_json` wrote, in this release or an earlier one."""
+        with blaming("this is not a report of debug-handle-match"):
+            content = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+            if content["format"] != _FORMAT:
+                raise ValueError(f"its format is {content['format']!r}")
+            if content["version"] > _VERSION:
+                raise InputError(
+                    f"the report has format version {content['version']}, and this release reads"
+                    f" up to {_VERSION}; upgrade debug-handle-match"
+                )
+            rows = [
+                _load(
+                    Row,
+                    row,
+                    places=tuple(_load(Place, where) for where in row["places"]),
+                    error=float(row["error"]),
+                    own_error=float(row["own_error"]),
+                )
+                for row in content["rows"]
+            ]
+            unmatched = [_load(Unmatched, entry) for entry in content["unmatched"]]
+            return _load(cls, content, rows=rows, unmatched=unmatched)
+
+    def __str__(self) -> str:
+        return self.table()
+
+    __repr__ = __str__
+
+
+def _plain(value: Any) -> Any:
+    """`value` in JSON's types. JSON has no infinity, and an annotation can hold anything."""
+    if isinstance(value, Report | Row | Place | Unmatched):
+        value = vars(value)
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    exact = isinstance(value, str | int | None) or (
+        isinstance(value, float) and math.isfinite(value)
+    )
+    return value if exact else str(value)
+
+
+def _load(kind: Any, content: dict[str, Any], **parsed: Any) -> Any:
+    """Keys that a later release added are passed over."""
+    given = {f.name: (content | parsed)[f.name] for f in dataclasses.fields(kind)}
+    return kind(**{key: tuple(v) if isinstance(v, list) else v for key, v in given.items()})

@@ -1,0 +1,79 @@
+"""Turn verdicts on values into a report on ops."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Mapping
+
+from torch.fx import Node
+
+from . import _ops
+from ._judge import Verdict
+from ._model import Model
+from ._report import Report, Row, Unmatched
+from ._source import place
+from ._tolerance import terms
+
+
+def report(
+    model: Model,
+    backend: str,
+    verdicts: Mapping[Node, Verdict],
+    reasons: Mapping[Node, str],
+    notes: list[str],
+    strays: tuple[Unmatched, ...] = (),
+) -> Report:
+    """`reasons` says why a node has no verdict. `strays` are the runtime's unpaired values."""
+    groups, unmatched = defaultdict(list), []
+    for node in sorted(verdicts, key=model.order.__getitem__):
+        verdict = verdicts[node]
+        if verdict.skipped:
+            unmatched.append(Unmatched(_names(verdict.nodes), verdict.skipped))
+        else:
+            # The results of one op share a row, and so do the copies of one dequantize.
+            owner = node.all_input_nodes[0] if _ops.dequantizes(node) else _ops.producer(node)
+            groups[owner].append(verdict)
+    rows = [_row(model, group) for group in groups.values()]
+    accounted = {name for row in rows for name in row.nodes}
+    accounted |= {name for entry in unmatched for name in entry.nodes}
+    for node in model.graph.nodes:
+        if node.op == "call_function" and _ops.is_tensor(node) and node.name not in accounted:
+            reason = reasons.get(node, "no value of the runtime depends on it")
+            unmatched.append(Unmatched((node.name,), reason))
+    return Report(backend, tuple(rows), (*unmatched, *strays), tuple(notes))
+
+
+def _row(model: Model, verdicts: list[Verdict]) -> Row:
+    nodes = {node for verdict in verdicts for node in verdict.nodes}
+    nodes |= {
+        user
+        for node in nodes
+        for user in node.users
+        if user.target is operator.getitem and not user.users  # results that the model drops
+    }
+    ordered = sorted(nodes, key=model.order.__getitem__)
+    ops = [node for node in ordered if node.target is not operator.getitem]
+    ops = [node for node in ops if _holds_tensors(node)] or ops
+    # A region goes by the op that does the most work, and of equals by the last.
+    main = max(reversed(ops), key=lambda node: terms(model, node), default=ordered[-1])
+    worst = max(verdicts, key=lambda verdict: (verdict.wrong, verdict.own_error))
+    places = dict.fromkeys(place(node) for node in (main, *ops))
+    return Row(
+        nodes=_names(ordered),
+        op=str(main.target)
+        if main.op == "call_function" and hasattr(main.target, "tags")
+        else _ops.name(main),
+        places=tuple(where for where in places if str(where)),
+        error=max(verdict.error for verdict in verdicts),
+        own_error=max(verdict.own_error for verdict in verdicts),
+        culprit=worst.wrong,
+        detail=worst.detail,
+    )
+
+
+def _names(nodes: list[Node]) -> tuple[str, ...]:
+    """Arithmetic on sizes is left out, unless there is nothing else."""
+    return tuple(node.name for node in [n for n in nodes if _holds_tensors(n)] or nodes)
+
+
+def _holds_tensors(node: Node) -> bool:
+    return _ops.is_tensor(node) or isinstance(node.meta.get("val"), tuple | list)

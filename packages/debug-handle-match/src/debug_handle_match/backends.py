@@ -1,0 +1,86 @@
+"""The runtimes that `compare` can test, and the shape of one of your own."""
+
+from collections.abc import Sequence
+from importlib.metadata import entry_points
+from typing import Any, Protocol
+
+import torch
+from torch.export import ExportedProgram
+
+from ._errors import InputError, blaming, needing_executorch
+
+__all__ = ["Backend", "Eager", "ExecuTorch", "Inductor", "Xnnpack", "find", "names"]
+
+_GROUP = "debug_handle_match.backends"
+
+
+class Backend(Protocol):
+    """Lowers a program, runs it once and returns its outputs.
+
+    The program takes flat positional inputs and returns a flat tuple. It and the inputs are copies
+    that the backend may change, but the parameters' memory is the user's. A backend that adds up
+    half values in float32 gets tighter tolerances if it has `accumulates_in_float32 = True`.
+    """
+
+    def __call__(self, program: ExportedProgram, inputs: list[Any], /) -> Sequence[Any]: ...
+
+
+class Eager:
+    """PyTorch's own kernels. Use it to test a rewritten candidate apart from any compiler."""
+
+    accumulates_in_float32 = True
+
+    def __call__(self, program: ExportedProgram, inputs: list[Any], /) -> Sequence[Any]:
+        return program.module(check_guards=False)(*inputs)
+
+
+class Inductor:
+    """`torch.compile`, on the device of the inputs. Keywords, such as `mode`, are passed on."""
+
+    accumulates_in_float32 = True
+
+    def __init__(self, **settings: Any) -> None:
+        self._settings = settings
+
+    def __call__(self, program: ExportedProgram, inputs: list[Any], /) -> Sequence[Any]:
+        settings: dict[str, Any] = {"fullgraph": True, "dynamic": bool(program.range_constraints)}
+        settings |= self._settings
+        return torch.compile(program.module(check_guards=False).forward, **settings)(*inputs)
+
+
+class ExecuTorch:
+    """ExecuTorch's portable kernels. Keywords go to `to_edge_transform_and_lower`."""
+
+    def __init__(self, **settings: Any) -> None:
+        self._settings = settings
+
+    def __call__(self, program: ExportedProgram, inputs: list[Any], /) -> Sequence[Any]:
+        return _executorch().run(program, inputs, self._settings)
+
+
+class Xnnpack(ExecuTorch):
+    """ExecuTorch with the XNNPACK delegate."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**{"partitioner": [_executorch().XnnpackPartitioner()]} | settings)
+
+
+def names() -> list[str]:
+    """The names of the installed backends."""
+    return sorted(entry_points(group=_GROUP).names)
+
+
+def find(name: str) -> Backend:
+    """The backend that the entry point `name` makes."""
+    if name not in names():
+        raise InputError(
+            f"there is no backend {name!r}; the installed ones are {', '.join(names())}"
+        )
+    with blaming(f"the backend {name!r} can't be loaded"):
+        return entry_points(group=_GROUP)[name].load()()
+
+
+def _executorch() -> Any:
+    with needing_executorch():
+        from ._hooks import executorch
+    return executorch
