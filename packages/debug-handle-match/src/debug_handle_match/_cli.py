@@ -18,6 +18,7 @@ from . import backends
 from ._compare import BUDGET, compare
 from ._dump import compare_dump
 from ._errors import BackendError, InputError, blaming
+from ._hooks.programs import load
 from ._report import Report
 from ._text import printable
 from ._tolerance import Limits
@@ -156,10 +157,14 @@ def _show(options: argparse.Namespace) -> Report:
 
 def _program(path: Path) -> ExportedProgram:
     with blaming(f"{path} can't be loaded"), path.open("rb") as file:
-        if not zipfile.is_zipfile(file):
+        try:
+            names = zipfile.ZipFile(file).namelist()
+        except zipfile.BadZipFile:
+            names = []
+        if not any(name.endswith("/models/model.json") for name in names):
             raise InputError(f"{path} is truncated, or was not written by torch.export.save")
         file.seek(0)
-        return torch.export.load(file)
+        return load(file)
 
 
 def _inputs(path: Path | None) -> tuple[Any, Any]:

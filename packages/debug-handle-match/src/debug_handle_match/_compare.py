@@ -1,29 +1,30 @@
 """`compare`: lower a model with its values exposed, and judge each of them."""
 
-import bisect
-from collections.abc import Collection, Iterator, Mapping
+import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Node
 from tqdm.auto import tqdm
 
-from . import _expose, _ops, backends
-from ._align import align
-from ._distance import distance
+from . import _ops, backends
+from ._branches import taken_branch
 from ._errors import BackendError, InputError, blaming
-from ._judge import Judge, Verdict
+from ._hooks.programs import map_tensors
 from ._model import Model, inputs
-from ._replay import plan, region, survey
+from ._probe import Probe
+from ._replay import survey
 from ._report import Report
 from ._rows import report
+from ._search import hidden_fault
 from ._tolerance import Limits
 
 BUDGET = 4 << 30
-#: Exposed values get this share of the budget. The rest is for the backend's own copy of them,
-#: and for the copies that judging makes.
-_SHARE = 4
+_HIDDEN = (
+    "Only the untouched lowering is wrong: exposing a value hides the fault."
+    " The culprit is the smallest region that was found to show it."
+)
 
 
 def compare(
@@ -71,212 +72,43 @@ def compare(
         ours.bind(args, kwargs)
         survey(ours)
         if candidate is not None:
-            theirs = Model(_exported(candidate, "candidate", args, kwargs))
+            theirs = Model(
+                _exported(candidate, "candidate", *_converted(candidate, ours, (args, kwargs)))
+            )
             theirs.bind(args, kwargs, cast=True)
-        run = _Comparison(ours, theirs, runner, limits, memory_budget // _SHARE, bar)
-        verdicts, notes = run.verdicts()
-    name = (
-        backend if isinstance(backend, str) else getattr(runner, "__name__", type(runner).__name__)
+        probe = Probe(ours, theirs, runner, limits, memory_budget, bar)
+        bar.set_description("lowering with values exposed")
+        verdicts, notes = probe.examine(list(probe.pairs)), []
+        bar.set_description("lowering untouched")
+        if not any(v.wrong for v in verdicts.values()) and (hidden := hidden_fault(probe)):
+            covered = {node for verdict in hidden.values() for node in verdict.nodes}
+            verdicts = {n: v for n, v in verdicts.items() if n not in covered} | hidden
+            notes = [_HIDDEN]
+    for node, verdict in verdicts.items():
+        conds = [_ops.producer(n) for n in (node, probe.pairs[node])]
+        if verdict.wrong and all(_ops.name(cond) == "cond" for cond in conds):
+            # A branch that can't stand alone leaves the blame with the `cond`.
+            with contextlib.suppress(InputError, BackendError):
+                branch = taken_branch(ours, conds[0], theirs, conds[1])
+                inner = compare(*branch, runner, rtol=rtol, atol=atol, memory_budget=memory_budget)
+                verdict.inside = next(iter(inner.culprits), None)
+    name = getattr(runner, "__name__", type(runner).__name__)
+    return report(
+        ours, backend if isinstance(backend, str) else name, verdicts, probe.reasons, notes
     )
-    return report(ours, name, verdicts, run.reasons, notes)
 
 
-class _Comparison:
-    def __init__(
-        self,
-        reference: Model,
-        candidate: Model,
-        backend: backends.Backend,
-        limits: Limits,
-        budget: float,
-        bar: "tqdm[Any]",
-    ) -> None:
-        self.reference, self.candidate, self.backend = reference, candidate, backend
-        self.budget, self.bar = budget, bar
-        #: Why a node of the reference has no value of its own to show.
-        self.reasons = _expose.unexposable(reference)
-        if candidate is reference:
-            pairs = {n: n for n in reference.graph.nodes if n.op == "call_function"}
-        else:
-            pairs = align(reference, candidate, _expose.unexposable(candidate))
-        self.outputs = [node for node in reference.outputs if node in pairs]
-        #: The candidate's node for each node of the reference that will be exposed, in order.
-        self.pairs = {
-            node: pairs[node]
-            for node in reference.graph.nodes
-            if node in pairs
-            and (_ops.is_tensor(node) or node in self.outputs)
-            and (node not in self.reasons or node in reference.inputs)
-        }
-        self.random = [node for node in self.pairs if _ops.is_random(node)]
-        self.judge = Judge(reference, limits, self._quantized())
-
-    def verdicts(self) -> tuple[dict[Node, Verdict], list[str]]:
-        self.bar.set_description("lowering as it is")
-        untouched = self._run_untouched()
-        self.bar.set_description("lowering with values exposed")
-        verdicts, exposed = self._examine(list(self.pairs))
-        if any(verdict.wrong for verdict in verdicts.values()):
-            return verdicts, []
-        wrong = self._wrong_outputs(untouched, exposed)
-        if not wrong:
-            return verdicts, []
-        self.bar.set_description("searching for a fault that exposure hides")
-        found = self._search() or wrong
-        covered = {node for verdict in found.values() for node in verdict.nodes}
-        note = (
-            "Only the untouched lowering is wrong: exposing a value hides the fault."
-            " The culprit is the smallest region that was found to show it."
-        )
-        return {n: v for n, v in verdicts.items() if n not in covered} | found, [note]
-
-    def _run(self, nodes: Collection[Node]) -> dict[Node, Any]:
-        """One lowering: the values of `nodes`, of the outputs and of what is random."""
-        self.bar.total = max(self.bar.total, self.bar.n + 1)
-        nodes = dict.fromkeys([*nodes, *self.random, *self.outputs])
-        values = _expose.run(self.candidate, self.backend, [self.pairs[node] for node in nodes])
-        self.bar.update()
-        return {node: values[self.pairs[node]] for node in nodes}
-
-    def _run_untouched(self) -> dict[Node, Any]:
-        if self.random:  # The outputs mean nothing without the numbers that were drawn.
-            return self._run([])
-        as_is = Model(self.candidate.program, as_is=True)
-        as_is.values = dict(
-            zip(as_is.specs, map(self.candidate.values.get, self.candidate.specs), strict=True)
-        )
-        values = _expose.run(as_is, self.backend, [])
-        self.bar.update()
-        ends = zip(self.reference.outputs, as_is.outputs, strict=True)
-        return {ours: values[theirs] for ours, theirs in ends if ours in self.pairs}
-
-    def _examine(
-        self, targets: list[Node], hidden: Collection[Node] = ()
-    ) -> tuple[dict[Node, Verdict], dict[Node, Any]]:
-        """Judge `targets`, with all but `hidden` exposed. Also give the last run's outputs."""
-        verdicts: dict[Node, Verdict] = {}
-        outputs: dict[Node, Any] = {}
-        batches = list(self._batches(targets, self.pairs.keys() - hidden))
-        self.bar.total = self.bar.n + len(batches)
-        for index, (batch, exposed) in enumerate(batches):
-            try:
-                seen = self._run(exposed)
-            except BackendError:
-                if not self._drop_unexposable(exposed):
-                    raise
-                rest = [n for nodes, _ in batches[index:] for n in nodes if n in self.pairs]
-                more, outputs = self._examine(rest, hidden)
-                return verdicts | more, outputs
-            found = self.judge(seen, batch)
-            if self.candidate is not self.reference:
-                found = self.judge.reconcile(seen, found, keep=self.outputs)
-            verdicts |= found
-            outputs = {node: seen[node] for node in self.outputs}
-            del seen
-        return verdicts, outputs
-
-    def _batches(
-        self, targets: list[Node], known: set[Node]
-    ) -> Iterator[tuple[list[Node], list[Node]]]:
-        """Runs of `targets`, each with the values needed to judge it, which fit in the budget."""
-        layouts = self.reference.layouts
-        batch: list[Node] = []
-        exposed: dict[Node, int] = {}
-        total = 0
-        for target in targets:
-            visited = plan(self.reference, [target], known)
-            needed = {n: layouts[n].nbytes if n in layouts else 0 for n in visited if n in known}
-            more = sum(size for node, size in needed.items() if node not in exposed)
-            if batch and total + more > self.budget:
-                yield batch, list(exposed)
-                batch, exposed, total, more = [], {}, 0, sum(needed.values())
-            batch.append(target)
-            exposed |= needed
-            total += more
-        if batch:
-            yield batch, list(exposed)
-
-    def _drop_unexposable(self, nodes: list[Node]) -> bool:
-        """After a failure, find the values that the backend can't return, and do without them."""
-
-        def failure(part: list[Node]) -> BackendError | None:
-            try:
-                self._run(part)
-            except BackendError as error:
-                return error
-            return None
-
-        pinned = {*self.outputs, *self.random}
-        nodes, good = [node for node in nodes if node not in pinned], 0
-        dropped = False
-        if failure([]):
-            return False
-        while error := failure(nodes):
-            ends = range(len(nodes))
-            good = bisect.bisect(
-                ends, False, lo=good, hi=len(nodes) - 1, key=lambda i: bool(failure(nodes[: i + 1]))
-            )
-            bad, dropped = nodes.pop(good), True
-            del self.pairs[bad]
-            self.reasons[bad] = f"it can't be exposed: {error}"
-        return dropped
-
-    def _wrong_outputs(
-        self, untouched: dict[Node, Any], exposed: dict[Node, Any]
-    ) -> dict[Node, Verdict]:
-        """The outputs that are wrong in the untouched lowering, when no exposed op is."""
-        differ = [n for n in self.outputs if self.random or distance(untouched[n], exposed[n]) > 0]
-        verdicts = self.judge(untouched, differ)
-        if lossy := [node for node in differ if node in self.judge.quantized]:
-            # Quantization noise builds up through a model, so the exposed run is the measure.
-            for node, usual in self.judge(exposed, lossy).items():
-                verdicts[node].wrong = verdicts[node].own_error > 2 * usual.own_error + 1e-3
-        return {node: verdict for node, verdict in verdicts.items() if verdict.wrong}
-
-    def _search(self) -> dict[Node, Verdict]:
-        """Find the fewest values that must stay hidden for the fault to show."""
-        pinned = {*self.outputs, *self.random}
-        nodes = [node for node in self.pairs if node not in pinned]
-        best: dict[Node, Verdict] = {}
-
-        def shows(hidden: list[Node]) -> bool:
-            nonlocal best
-            inside = set(hidden)
-            known = self.pairs.keys() - inside
-            targets = [
-                node
-                for node in self.pairs
-                if node in known and inside.intersection(region(self.reference, node, known)[0])
-            ]
-            wrong = {n: v for n, v in self._examine(targets, inside)[0].items() if v.wrong}
-            best = wrong or best
-            return bool(wrong)
-
-        end = bisect.bisect(range(len(nodes)), False, key=lambda i: shows(nodes[: i + 1])) + 1
-        if end > len(nodes):
-            return {}
-        start = bisect.bisect(range(1, end), False, key=lambda i: not shows(nodes[i:end]))
-        hidden = nodes[start:end]
-        for node in hidden[1:-1][:8]:  # Ops of other branches may lie between the two ends.
-            if shows(fewer := [other for other in hidden if other is not node]):
-                hidden = fewer
-        return best
-
-    def _quantized(self) -> set[Node]:
-        def quantization(model: Model) -> bool:
-            return any(_ops.quantizes(n) or _ops.dequantizes(n) for n in model.graph.nodes)
-
-        if quantization(self.reference) or not quantization(self.candidate):
-            return set()
-        known = set(self.pairs.values())
-        return {
-            ours
-            for ours, theirs in self.pairs.items()
-            if any(
-                _ops.quantizes(node) or _ops.dequantizes(node)
-                for node in region(self.candidate, theirs, known)[0]
-            )
-        }
+def _converted(model: object, reference: Model, given: Any) -> Any:
+    """The inputs for a module that is the reference in another precision, as after `.half()`."""
+    if not isinstance(model, torch.nn.Module):
+        return given
+    ours, theirs = (
+        {weight.dtype for weight in module.parameters() if weight.is_floating_point()}
+        for module in (reference.program, model)
+    )
+    if len(theirs) != 1 or not ours or theirs <= ours:
+        return given
+    return map_tensors(lambda x: x.to(*theirs) if x.dtype in ours else x, given)
 
 
 def _exported(

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from . import _etdump, _origin
+from . import _etdump, _ops, _origin
 from ._align import align
 from ._errors import blaming, needing_executorch
 from ._etdump import File
@@ -76,7 +76,8 @@ def compare_dump(
     values, strays = events.values(sketches)
     seen = {ours[node]: value for node, value in values.items() if node in ours}
     _origin.check_shapes(reference, seen)
-    judge = Judge(reference, limits)
+    declared = {ours[n]: n.meta["val"].dtype for n in values if n in ours and _ops.is_tensor(n)}
+    judge = Judge(reference, limits, declared)
     verdicts = judge.reconcile(seen, judge(seen, seen), keep=reference.outputs)
     if check_origin:
         _origin.check_values(reference, events, seen, verdicts)

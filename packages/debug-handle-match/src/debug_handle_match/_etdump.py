@@ -36,6 +36,8 @@ class Run:
     values: dict[tuple[int, int | str | None], list[Any]] = field(default_factory=dict)
     #: The operator that each instruction called, or "DELEGATE_CALL".
     calls: dict[int, str] = field(default_factory=dict)
+    #: Those, and the ones that only compute sizes or views.
+    ran: set[int] = field(default_factory=set)
     #: The instructions that ran more than once, in a loop.
     repeated: set[int] = field(default_factory=set)
     outputs: list[Any] = field(default_factory=list)
@@ -101,6 +103,8 @@ def _run(entry: _Table, buffer: Any) -> Run:
     for event in entry.tables(3):
         if profile := event.table(0):
             name, instruction = profile.text(0) or "", profile.number(2, types.Int32Flags, -1)
+            if name in ("DELEGATE_CALL", "OPERATOR_CALL"):
+                run.ran.add(instruction)
             if name == "DELEGATE_CALL" or name.startswith("native_call_"):
                 if instruction in run.calls:
                     run.repeated.add(instruction)

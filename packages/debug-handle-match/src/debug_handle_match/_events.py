@@ -41,7 +41,8 @@ class Events:
         #: The instructions that run each handle, in order.
         self.instructions: dict[int, list[int]] = defaultdict(list)
         for instruction, handles in sorted(record.handles.items()):
-            for handle in dict.fromkeys(handles):
+            computes = instruction in run.calls or instruction not in run.ran
+            for handle in dict.fromkeys(handles) if computes else ():
                 self.instructions[handle].append(instruction)
 
     def values(

@@ -33,6 +33,8 @@ def unexposable(model: Model) -> dict[Node, str]:
             reasons[node] = "no output depends on it"
         elif _ops.is_uninitialized(base):
             reasons[node] = "it may hold uninitialized memory"
+        elif node in model.casts:
+            reasons[node] = "autocast implies it"
         elif _is_weight(node, model):
             reasons[node] = "it only prepares a weight"
         elif _inside_quantized_op(node):

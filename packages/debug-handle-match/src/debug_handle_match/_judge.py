@@ -12,6 +12,7 @@ from . import _indices, _ops
 from ._distance import decibels, difference, distance, finite, numbers, relative
 from ._model import Model
 from ._replay import Failure, region, replay
+from ._report import Row
 from ._tolerance import Limits, Tolerance
 
 _TRIALS = 8
@@ -34,6 +35,8 @@ class Verdict:
     detail: str = ""
     #: Why the value could not be judged, if so.
     skipped: str = ""
+    #: For a `cond`, the first culprit in the branch that was taken.
+    inside: Row | None = None
 
 
 @dataclass
@@ -51,6 +54,8 @@ class _Suspect:
 class Judge:
     model: Model
     limits: Limits
+    #: The dtype that the candidate promises for each node.
+    declared: Mapping[Node, torch.dtype]
     #: The nodes that the candidate computes from quantized values, where the reference does not.
     quantized: Collection[Node] = field(default_factory=set)
 
@@ -150,8 +155,8 @@ class Judge:
             _convict(verdict, got, want, gap > allowed)
             return None
         involved = verdict.nodes + verdict.reads
-        tensors = [t for n in involved for t in (self.model.layouts.get(n), seen.get(n))]
-        dtypes = {t.dtype for t in tensors if isinstance(t, torch.Tensor)}
+        dtypes = {self.model.layouts[n].dtype for n in involved if n in self.model.layouts}
+        dtypes |= {self.declared[n] for n in involved if n in self.declared}
         tolerance = Tolerance(self.model, verdict.nodes, dtypes, limits, exact=exact)
         if not (gap > tolerance.allowed(want)).any():
             return None

@@ -10,22 +10,26 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 
 from . import _ops
+from ._blocks import open_blocks
 from ._errors import InputError, blaming
 from ._hooks.programs import flat_inputs
 from ._memory import Memory
 
 
 class Model:
-    """The graph with its `no_grad` blocks opened, and a node of its own for each output."""
+    """The graph with its blocks opened, and a node of its own for each output."""
 
     def __init__(self, program: ExportedProgram, *, as_is: bool = False) -> None:
         self.program = program
         self.module, copies = copy_module(program.graph_module)
         self.graph = self.module.graph
-        if not as_is:
-            _open_blocks(self.module, copies)
+        stands_for, casts = ({}, []) if as_is else open_blocks(self.module)
         #: Our node for each node of the program.
-        self.copies = copies
+        self.copies = {old: stands_for.get(new, new) for old, new in copies.items()}
+        #: The nodes that autocast implies, and the program does not have.
+        self.casts = set(casts)
+        #: The names that a block's results have outside it.
+        self.aliases = {new: old.name for old, new in stands_for.items() if _ops.is_tensor(old)}
         placeholders = self.graph.find_nodes(op="placeholder")
         self.specs = dict(zip(placeholders, program.graph_signature.input_specs, strict=True))
         self.inputs = [n for n, spec in self.specs.items() if spec.kind == InputKind.USER_INPUT]
@@ -54,6 +58,12 @@ class Model:
         for node, spec in self.specs.items():
             if node not in self.values:
                 self.values[node] = state[spec.target] if spec.target else torch.empty(0)
+
+    def state_updates(self) -> list[Node]:
+        """The last write to each input or buffer, or in a functional graph, its new value."""
+        results = zip(self._results(), self.program.graph_signature.output_specs, strict=True)
+        returned = [node for node, spec in results if spec.kind.name.endswith("_MUTATION")]
+        return sorted({*returned, *self.memory.lasting_writes}, key=self.order.__getitem__)
 
     def live(self) -> set[Node]:
         """The nodes on which an output, or a write to an input or buffer, depends."""
@@ -114,38 +124,6 @@ def clone(node: Node, name: str) -> Node:
 
 
 _INHERITED = ("val", "stack_trace", "nn_module_stack", "torch_fn", "custom")
-
-
-def _open_blocks(module: GraphModule, copies: dict[Node, Node]) -> None:
-    """Inline each `no_grad` block: nothing here takes gradients, and each op in it needs a row."""
-    graph, stands_for = module.graph, {}
-    while blocks := [n for n in graph.nodes if _ops.name(n) == "wrap_with_set_grad_enabled"]:
-        for block in blocks:
-            (body,), holder = _ops.bodies(block), block.args[1]
-            inner = dict(zip(body.graph.find_nodes(op="placeholder"), block.args[2:], strict=True))
-            before = block.prev
-            with graph.inserting_before(block):
-                results = graph.graph_copy(body.graph, inner)
-            assert isinstance(results, tuple | list)
-            taken = {n.name for n in graph.nodes} - {block.name}
-            for old in body.graph.nodes:
-                if old.op not in ("placeholder", "output") and old.name not in taken:
-                    inner[old].name = old.name
-            while (before := before.next) is not block:
-                if before.op == "get_attr":
-                    path = f"{holder.target}_{before.target}"
-                    setattr(module, path, getattr(body, before.target))
-                    before.target = path
-            for pick in list(block.users):
-                stands_for[pick] = stands_for[block] = result = results[pick.args[1]]
-                pick.replace_all_uses_with(result)
-                graph.erase_node(pick)
-            graph.erase_node(block)
-            graph.erase_node(holder)
-            delattr(module, holder.target)
-    for original, node in copies.items():
-        while node in stands_for:
-            copies[original] = node = stands_for[node]
 
 
 def _fit(node: Node, value: Any, cast: bool) -> torch.Tensor:

@@ -37,7 +37,7 @@ def check_instructions(events: Events) -> None:
         *(
             f"it never ran instruction {i}"
             for i in record.handles
-            if calls and i not in calls and not branches
+            if calls and i not in events.run.ran and not branches
         ),
     ]
     if 0 < len(events.run.outputs) < len(events.edge.outputs):
@@ -65,10 +65,10 @@ def check_values(
         return [verdict for verdict in verdicts.values() if sources.intersection(verdict.reads)]
 
     weights = readers({n for n, spec in model.specs.items() if spec.kind == InputKind.PARAMETER})
-    if len(weights) > 1 and all(map(_far_off, weights)):
+    if sum(map(_far_off, weights)) > max(len(weights) / 2, 1):
         raise InputError(
-            "the ETDump is from another model, or one with other weights: every op that reads a"
-            f" weight is far off. {_OVERRIDE}"
+            "the ETDump is from another model, or one with other weights: most ops that read a"
+            f" weight are far off. {_OVERRIDE}"
         )
     for ours, theirs in zip(model.inputs, events.edge.inputs, strict=True):
         value = model.values[ours]
@@ -77,12 +77,13 @@ def check_values(
         if (logged := events.delegate_inputs(theirs)) is not None:
             if not any(_same(value, other) for other in logged):
                 raise InputError(
-                    f"the ETDump is from other inputs: a delegate got another {ours.name}"
+                    f"the ETDump is from other inputs: a delegate got another {ours.name}."
+                    " Give the inputs and the debug buffer of that run"
                 )
         elif (first := readers({ours})) and all(map(_far_off, first)):
             raise InputError(
                 f"the ETDump is from other inputs: every op that reads {ours.name} is far off."
-                f" Give the inputs of that run. {_OVERRIDE}"
+                f" Give the inputs and the debug buffer of that run. {_OVERRIDE}"
             )
     if all(map(_far_off, verdicts.values())) and not any(
         _related(seen[node], ours) for node, ours, _ in replay(model, verdicts, {})

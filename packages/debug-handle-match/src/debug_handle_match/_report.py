@@ -124,7 +124,9 @@ class Report:
                 for row in content["rows"]
             ]
             unmatched = [_load(Unmatched, entry) for entry in content["unmatched"]]
-            return _load(cls, content, rows=rows, unmatched=unmatched)
+            report: Report = _load(cls, content, rows=rows, unmatched=unmatched)
+            report.to_html()  # It reads every field, and fails on one of the wrong type.
+            return report
 
     def __str__(self) -> str:
         return self.table()

@@ -1,5 +1,6 @@
 """Turn verdicts on values into a report on ops."""
 
+import dataclasses
 import operator
 from collections import defaultdict
 from collections.abc import Mapping
@@ -27,13 +28,13 @@ def report(
     for node in sorted(verdicts, key=model.order.__getitem__):
         verdict = verdicts[node]
         if verdict.skipped:
-            unmatched.append(Unmatched(_names(verdict.nodes), verdict.skipped))
+            unmatched.append(Unmatched(_names(model, verdict.nodes), verdict.skipped))
         else:
             # The results of one op share a row, and so do the copies of one dequantize.
             owner = node.all_input_nodes[0] if _ops.dequantizes(node) else _ops.producer(node)
             groups[owner].append(verdict)
     rows = [_row(model, group) for group in groups.values()]
-    accounted = {name for row in rows for name in row.nodes}
+    accounted = {name for row in rows for name in row.nodes} | {n.name for n in model.casts}
     accounted |= {name for entry in unmatched for name in entry.nodes}
     for node in model.graph.nodes:
         if node.op == "call_function" and _ops.is_tensor(node) and node.name not in accounted:
@@ -57,8 +58,8 @@ def _row(model: Model, verdicts: list[Verdict]) -> Row:
     main = max(reversed(ops), key=lambda node: terms(model, node), default=ordered[-1])
     worst = max(verdicts, key=lambda verdict: (verdict.wrong, verdict.own_error))
     places = dict.fromkeys(place(node) for node in (main, *ops))
-    return Row(
-        nodes=_names(ordered),
+    row = Row(
+        nodes=_names(model, ordered),
         op=str(main.target)
         if main.op == "call_function" and hasattr(main.target, "tags")
         else _ops.name(main),
@@ -68,11 +69,19 @@ def _row(model: Model, verdicts: list[Verdict]) -> Row:
         culprit=worst.wrong,
         detail=worst.detail,
     )
+    if inner := worst.inside:
+        places = dict.fromkeys(inner.places + row.places)
+        detail = f"in the branch taken, {', '.join(inner.nodes)} is wrong: {inner.detail}"
+        row = dataclasses.replace(row, op=inner.op, places=tuple(places), detail=detail)
+    return row
 
 
-def _names(nodes: list[Node]) -> tuple[str, ...]:
+def _names(model: Model, nodes: list[Node]) -> tuple[str, ...]:
     """Arithmetic on sizes is left out, unless there is nothing else."""
-    return tuple(node.name for node in [n for n in nodes if _holds_tensors(n)] or nodes)
+    shown = [node for node in nodes if _holds_tensors(node) and node not in model.casts] or nodes
+    return tuple(
+        dict.fromkeys(name for n in shown for name in (n.name, model.aliases.get(n, n.name)))
+    )
 
 
 def _holds_tensors(node: Node) -> bool:

@@ -39,7 +39,8 @@ def place(node: Node) -> Place:
         re.sub(r"^(L\['self'\]\.?|_empty_nn_module_stack.*)", "", modules[-1]) if modules else ""
     )
     line = _innermost(node.meta.get("stack_trace") or "")
-    return Place(*line, module, dict(node.meta.get("custom") or {}))
+    custom = (node.meta.get("custom") or {}).items()
+    return Place(*line, module, {k: v for k, v in custom if not str(k).startswith("_torchdynamo")})
 
 
 @functools.lru_cache(maxsize=4096)

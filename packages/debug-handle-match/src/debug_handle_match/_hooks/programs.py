@@ -1,8 +1,8 @@
 """The private parts of torch that take an exported program apart and put it together."""
 
-import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
@@ -11,6 +11,14 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 leaves = pytree.tree_leaves
+map_tensors = functools.partial(pytree.tree_map_only, torch.Tensor)
+
+
+def load(file: IO[bytes]) -> ExportedProgram:
+    """As `torch.export.load`, which would only log why it failed."""
+    from torch.export.pt2_archive._package import load_pt2
+
+    return load_pt2(file).exported_programs["model"]
 
 
 def flat_inputs(
@@ -56,7 +64,7 @@ def rebuild(
         graph_signature=signature,
         state_dict={name: state.get(name, old) for name, old in program.state_dict.items()},
         range_constraints=dict(program.range_constraints),
-        module_call_graph=[dataclasses.replace(ModuleCallEntry(""), signature=call)],
+        module_call_graph=[ModuleCallEntry("", call)],
         example_inputs=(tuple(inputs), {}),
         constants={name: state.get(name, old) for name, old in program.constants.items()},
         verifiers=program.verifiers,
@@ -65,3 +73,11 @@ def rebuild(
 
 def schema(node: Node) -> torch.FunctionSchema | None:
     return getattr(node.target, "_schema", None)
+
+
+def autocasts(node: Node, device: torch.device) -> bool:
+    """Whether autocast has a rule for the op."""
+    key = getattr(torch.DispatchKey, f"Autocast{device.type.upper()}")
+    return isinstance(
+        node.target, torch._ops.OpOverload
+    ) and node.target.has_kernel_for_dispatch_key(key)
