@@ -123,6 +123,11 @@ def with_ties(m, x):
     return y.argmax(1), y.topk(3), y.max(0), y.gather(1, y.argmin(1, keepdim=True)) * 2
 
 
+def saturated(m, x):
+    tails = F.gelu(x - 4), F.silu(x - 20), (x + 9).sigmoid().log(), F.hardswish(x - 3)
+    return *tails, (x * 1e-3).tanh(), F.elu(x * 1e-3), F.gelu(x, approximate="tanh")
+
+
 def swap(name, target):
     def edit(module, nodes):
         nodes[name].target = target
@@ -261,12 +266,23 @@ case(
 )
 case("ties", with_ties, on="inductor executorch")
 case("pooling_ties", lambda m, x: F.max_pool2d(x.relu(), 2, return_indices=True), inputs=image)
-case("random", lambda m, x: (F.dropout(x.sin(), 0.5) + torch.rand_like(x)).exp(), on="inductor")
+case(
+    "random",
+    lambda m, x: (F.dropout(x.sin(), 0.5) + torch.rand_like(x)).exp(),
+    on="inductor",
+    never=ET,
+)
 case("no_grad_block", no_grad_block, linears(2))
 case("autocast_block", autocast_block, linears(2), never=ET)
 case("cond", branch, linears(1), on="executorch")
 case("scalar_from_data", lambda m, x: x * (x > 0).sum().item(), never=ET)
 case("shape_from_data", lambda m, x: x[x > 0].exp().sum(), never=ET)
+case(
+    "copies",
+    lambda m, x: m[1](m[0](x).t().contiguous().t().clone()).relu_(),
+    linears(2),
+    on="xnnpack",
+)
 case("empty_tensor", lambda m, x: torch.cat([x[:0].sin(), x]))
 case("complex", lambda m, x: torch.fft.rfft(x).abs(), never=ET)
 case(
@@ -280,16 +296,6 @@ case(
     "cancelling_sums",
     lambda m, x: ((x - x.mean()).sum(), (x * 1.0001 - x).sum(1)),
     inputs=lambda: (randn(64, 512) + 3,),
-)
-case(
-    "saturated",
-    lambda m, x: (
-        F.gelu(x - 6),
-        (x * 1e-4).tanh(),
-        F.silu(x - 20),
-        F.elu(x * 1e-4),
-        (x + 20).sigmoid().log(),
-    ),
 )
 case(
     "layer_norm_far_from_zero",
@@ -306,6 +312,7 @@ case(
 for dtype in (torch.float32, torch.float16, torch.bfloat16):
     kind = str(dtype).removeprefix("torch.")
     case(f"transformer_{kind}", in_turn, encoder, lambda: (randn(2, 16, 64),), dtype=dtype)
+    case(f"saturated_{kind}", saturated, inputs=lambda: (randn(64, 64),), dtype=dtype)
     case(f"convolutions_{kind}", in_turn, conv_block, image, dtype=dtype)
     case(
         f"long_products_{kind}",
@@ -472,6 +479,7 @@ case(
     "lost_precision",
     chain,
     linears(3),
+    never="inductor",  # which drops the two casts
     blame="tanh",
     edit=insert_after("tanh", (aten.to.dtype, torch.float16), (aten.to.dtype, torch.float32)),
 )
@@ -489,7 +497,7 @@ case(
 )
 case(
     "wrong_after_random",
-    lambda m, x: (x + torch.rand_like(x)).exp().sin(),
+    lambda m, x: (x + torch.rand(x.shape, device=x.device)).exp().sin(),
     edit=swap("exp", aten.cos.default),
     blame="exp",
 )
@@ -539,7 +547,7 @@ def runs():
             if chosen and backend not in c.never:
                 marks = [pytest.mark.executorch] * (backend in ET)
                 yield pytest.param(c, backend, "cpu", id=f"{name}-{backend}", marks=marks)
-        if torch.cuda.is_available():
+        if torch.cuda.is_available() and "inductor" not in c.never:
             yield pytest.param(c, "inductor", "cuda", id=f"{name}-cuda")
 
 

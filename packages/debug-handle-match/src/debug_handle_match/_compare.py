@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 from . import _ops, backends
 from ._branches import taken_branch
 from ._errors import BackendError, InputError, blaming
+from ._heap import settled
 from ._hooks.programs import map_tensors
 from ._model import Model, inputs
 from ._probe import Probe
@@ -27,6 +28,7 @@ _HIDDEN = (
 )
 
 
+@settled()
 def compare(
     reference: ExportedProgram | torch.nn.Module,
     args: tuple[Any, ...] | None = None,

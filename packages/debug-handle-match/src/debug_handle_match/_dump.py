@@ -11,6 +11,7 @@ from ._errors import blaming, needing_executorch
 from ._etdump import File
 from ._events import Events
 from ._expose import unexposable
+from ._heap import settled
 from ._hooks.programs import nest
 from ._judge import Judge
 from ._match import Sketch, sketch
@@ -21,6 +22,7 @@ from ._rows import report
 from ._tolerance import Limits
 
 
+@settled()
 def compare_dump(
     etrecord: File,
     etdump: File,

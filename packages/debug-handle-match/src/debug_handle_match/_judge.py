@@ -225,7 +225,8 @@ def _outliers(suspect: _Suspect) -> torch.Tensor:
     noise = finite(suspect.noise)
     if suspect.tolerance.spreads:
         # A few trials can leave an element still by chance. Its row or column tells what is usual.
-        for usual in [noise.median(dim, keepdim=True).values for dim in range(noise.dim())]:
+        dims = [dim for dim in range(noise.dim()) if dim != suspect.tolerance.channels]
+        for usual in [noise.median(dim, keepdim=True).values for dim in dims]:
             noise = torch.maximum(noise, usual)
     gap = difference(suspect.got, suspect.want)
     borderline = suspect.noise.isnan() & gap.isinf()

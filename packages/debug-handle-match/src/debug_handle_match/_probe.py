@@ -1,6 +1,7 @@
 """Lower the candidate with chosen values exposed, as often as the memory budget requires."""
 
 import bisect
+import gc
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -97,6 +98,8 @@ class Probe:
             if len(batch) == len(self.pairs):
                 self.checked = {node: seen[node] for node in self.pinned}
             del seen
+            if index + 1 < len(batches):
+                gc.collect()  # Graphs are cycles, and a backend's may hold the values still.
         return verdicts
 
     def _lower(self, model: Model, backend: Backend, exposed: list[Node]) -> dict[Node, Any]:

@@ -76,11 +76,13 @@ class Tolerance:
         self._working = min(coarsest, _FLOAT32)
         #: Whether an element's error follows its neighbours' size, as that of a sum does.
         self.spreads = not exact and any(terms(model, node) > 1 for node in nodes)
+        #: The dimension, if there is one, along which results have weights and sizes of their own.
+        self.channels = _channels(model, nodes[0]) if len(nodes) == 1 else None
 
     def arithmetic(self, node: Node) -> float:
         """The relative error of `node`'s own arithmetic."""
         root = math.sqrt(terms(self._model, node))
-        return self._working * (32 + root) + self._narrow * root / 2 + _shortened(node)
+        return self._working * (32 + root) + self._narrow * (root - 1) / 2 + _shortened(node)
 
     def allowed(self, want: torch.Tensor) -> torch.Tensor:
         """The error allowed in each element, if the ops are well conditioned."""
@@ -88,10 +90,14 @@ class Tolerance:
             return want.new_zeros(())
         size = finite(want).abs_()
         if self.spreads:
-            size += _typical(size)
+            typical = size.new_tensor(_typical(size))
+            if self.channels is not None:
+                others = [dim for dim in range(size.dim()) if dim != self.channels]
+                typical = typical.minimum(size.mean(others, keepdim=True) * 2)
+            size += typical
         rtol = 2 * (self.storage + max(map(self.arithmetic, self._nodes)))
         near_one = any(_ops.name(node) in _NEAR_ONE for node in self._nodes)
-        atol = self._tiny + near_one * (8 * self._working + 2 * self._narrow)
+        atol = self._tiny + near_one * (8 * self._working + self._narrow / 2)
         last = self._nodes[-1]
         if _ops.dequantizes(last) and isinstance(step := last.args[1], float):
             atol += step  # Integer kernels round a borderline value either way.
@@ -118,11 +124,10 @@ def terms(model: Model, node: Node) -> int:
     if name in _PRODUCTS and (matrix := model.layouts.get(node.args[_PRODUCTS[name]])) is not None:  # type: ignore[arg-type]
         return max(matrix.shape[-1], 1)
     if name.startswith("conv") and len(inputs) > 1:
-        return max(
-            inputs[1].numel()
-            // max(min(inputs[1].shape[:2] if "transpose" in name else inputs[1].shape[:1]), 1),
-            1,
-        )
+        filters = inputs[1].shape[
+            bool("transpose" in name or _ops.arguments(node).get("transposed"))
+        ]
+        return max(inputs[1].numel() // max(filters, 1), 1)
     given = _ops.arguments(node)
     if "batch_norm" in name and not given.get("training"):
         return 2
@@ -130,6 +135,19 @@ def terms(model: Model, node: Node) -> int:
         return inputs[0].numel() // max(min(inputs[0].shape[:2]), 1)
     result = model.layouts.get(node, inputs[0])
     return max(2, *(max(x.numel() // max(result.numel(), 1), *x.shape, 1) for x in inputs))
+
+
+def _channels(model: Model, node: Node) -> int | None:
+    name, result = _ops.name(node), model.layouts.get(node)
+    if result is None or result.dim() < 2 or result.is_complex():
+        return None
+    if name in ("linear", "addmm"):
+        dim = result.dim() - 1
+    elif name == "batch_norm" or (name.startswith("conv") and result.dim() > 3):
+        dim = 1
+    else:
+        return None
+    return dim if result.numel() >= 32 * result.shape[dim] else None  # Too few say nothing.
 
 
 def _typical(size: torch.Tensor) -> float:

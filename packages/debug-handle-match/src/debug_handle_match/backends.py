@@ -61,8 +61,10 @@ class ExecuTorch:
 class Xnnpack(ExecuTorch):
     """ExecuTorch with the XNNPACK delegate."""
 
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**{"partitioner": [_executorch().XnnpackPartitioner()]} | settings)
+    def __init__(self, transform_passes: Sequence[Any] = (), **settings: Any) -> None:
+        hooks = _executorch()
+        settings.setdefault("partitioner", [hooks.XnnpackPartitioner()])
+        super().__init__(transform_passes=[*transform_passes, hooks.keep_copies_apart], **settings)
 
 
 def names() -> list[str]:

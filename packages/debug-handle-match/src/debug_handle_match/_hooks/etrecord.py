@@ -14,6 +14,7 @@ from executorch.exir.serde.export_serialize import SerializedArtifact
 from executorch.exir.serde.serialize import deserialize
 from torch.export import ExportedProgram
 
+from .._archive import open_member
 from .._errors import InputError
 
 _EDGE, _TRANSFORMED = "edge_dialect_exported_program", "edge_after_transform"
@@ -46,7 +47,7 @@ def read(path: str | os.PathLike[str], method: str) -> Record:
             return {int(instruction): value for instruction, value in methods[method].items()}
 
         def tensors(name: str) -> Any:
-            with archive.open(name) as file:
+            with open_member(path, archive.getinfo(name)) as file:
                 return torch.load(file, weights_only=True, map_location="cpu")
 
         def program(name: str, weights: bool) -> ExportedProgram:

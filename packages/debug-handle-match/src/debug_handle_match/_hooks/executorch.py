@@ -1,16 +1,22 @@
 """Lower and run a program with ExecuTorch."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
+from executorch.exir.dialects._ops import ops
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from executorch.runtime import Runtime
 from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+from torch.fx.passes.infra.pass_base import PassResult
 
-__all__ = ["XnnpackPartitioner", "run"]
+__all__ = ["XnnpackPartitioner", "keep_copies_apart", "run"]
+
+_CLONE = ops.edge.dim_order_ops._clone_dim_order.default
 
 
 def run(program: ExportedProgram, inputs: list[Any], settings: dict[str, Any]) -> Sequence[Any]:
@@ -62,9 +68,33 @@ def _keep_attention_strides(program: ExportedProgram) -> None:
     program.graph_module.recompile()
 
 
-def _laid_out(value: Any, placeholder: torch.fx.Node) -> Any:
-    """The runtime takes only dense tensors, in the dimension order that was exported."""
+def keep_copies_apart(module: GraphModule) -> PassResult:
+    """XNNPACK drops a clone, and then refuses to return it beside its source.
+
+    Another op that copies stays outside the delegate, where nothing drops it.
+    """
+    sources: dict[Any, Any] = {}
+    for node in module.graph.nodes:
+        if (
+            node.target == _CLONE
+            and len({n.meta["val"].dim_order() for n in (node, node.args[0])}) == 1
+        ):
+            sources[node] = sources.get(node.args[0], node.args[0])
+    outputs = set(module.graph.output_node().all_input_nodes)
+    returned = Counter(sources.get(node, node) for node in outputs)
+    clashing = [node for node, source in sources.items() if returned[source] > (node in outputs)]
+    for node in clashing:
+        node.target, node.kwargs = ops.edge.aten.alias_copy.default, {}
+    module.recompile()
+    return PassResult(module, bool(clashing))
+
+
+def _laid_out(value: Any, placeholder: Node) -> Any:
+    """The runtime takes only tensors that are contiguous or channels-last."""
     if not isinstance(value, torch.Tensor):
         return value
-    order = placeholder.meta["val"].dim_order()
-    return torch.empty_permuted(value.shape, order, dtype=value.dtype).copy_(value)
+    traced = placeholder.meta["val"]
+    if traced.dim_order() == (0, 2, 3, 1):
+        return value.contiguous(memory_format=torch.channels_last)
+    placeholder.meta["val"] = traced.contiguous()
+    return value.contiguous()
