@@ -36,6 +36,7 @@ def interpret_triton_on_the_cpu():
     for name in ("exp", "log", "rsqrt", "sqrt", "erf", "floor", "sin", "cos"):
         setattr(libdevice, name, lambda x, name=name: getattr(tl.math, name)(x))
     libdevice.log1p = lambda x: tl.log(1 + x)
+    libdevice.tanh = lambda x: 1 - 2 / (tl.exp(2 * x) + 1)
     libdevice.isnan = lambda x: x != x
     libdevice.isinf = lambda x: tl.abs(x) == float("inf")
 

@@ -92,8 +92,9 @@ def test_names_the_line_the_module_and_the_annotation(as_eager):
     assert (error.annotation, error.rank) == ({"stage": 3}, None)
     assert "".join(traceback.format_exception_only(error)) == (
         "inductor_device_assert.DeviceAssertionError: bad activation\n"
-        f"  {__file__}:{line} in layers.2.mlp\n"
+        f"  {__file__}:{line} in layers.2.mlp {{'stage': 3}}\n"
         '    assert (h > 0).all(), "bad activation"\n'
+        "  first failure at index (0,)\n"
     )
     copy = pickle.loads(pickle.dumps(error))
     assert (copy.args, vars(copy)) == (error.args, vars(error))

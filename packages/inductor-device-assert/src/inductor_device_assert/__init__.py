@@ -3,8 +3,22 @@
 `import torch` imports this package, so nothing imported here may import torch.
 """
 
+from typing import TYPE_CHECKING, Any
+
 from ._deferred import deferred
 from ._error import DeviceAssertionError
-from ._install import install, uninstall
+from ._install import install, status, uninstall
 
-__all__ = ["DeviceAssertionError", "deferred", "install", "uninstall"]
+if TYPE_CHECKING:
+    from ._check import check
+
+__all__ = ["DeviceAssertionError", "check", "deferred", "install", "status", "uninstall"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "check":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ._check import check
+
+    globals()[name] = check
+    return check

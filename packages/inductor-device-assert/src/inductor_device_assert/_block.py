@@ -3,16 +3,54 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ._device_record import Record, first_error
+from ._failure import Explain
 from ._hooks import threads
-from ._record import Record, first_failure
+from ._ranks import agree
 
-Block = dict[Hashable, Record]
+
+class Block:
+    def __init__(self, group: Any) -> None:
+        self.group = group
+        """With a process group, no rank may raise until all do: the others would wait for it."""
+        self.records: dict[Hashable, Record] = {}
+        self.explain: Explain | None = None
+        """For the compiled call in progress."""
+        self.agreed: BaseException | None = None
+        """The last error that the group has raised together."""
+        self._held: BaseException | None = None
+        self._originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    @property
+    def holds_error(self) -> bool:
+        return self._held is not None
+
+    def hold(self, error: BaseException | None, about_to_change: Iterable[torch.Tensor]) -> None:
+        """Let a failed call go on. The writes that it can't skip are undone when the group raises."""
+        self._held = self._held or error
+        for tensor in about_to_change:
+            if tensor.data_ptr() not in self._originals:
+                self._originals[tensor.data_ptr()] = tensor.data, tensor.data.clone()
+
+    def take_error(self, alone_if_none: bool = False) -> BaseException | None:
+        """Wait for the device, and return the first failure's error. A group's ranks all must."""
+        on_device = first_error(self.records.values())
+        error, self._held = self._held or on_device, None
+        with torch.inference_mode():
+            while self._originals:
+                tensor, original = self._originals.popitem()[1]
+                tensor.copy_(original)
+        if self.group is not None and (error or not alone_if_none):
+            error = self.agreed = agree(error, self.group)
+        return error
+
 
 _current: ContextVar[Block | None] = ContextVar("inductor_device_assert.block", default=None)
 
@@ -23,28 +61,42 @@ def current_block() -> Block | None:
 
 
 @threads.untraced
-def enter_block() -> bool:
-    """Start a block, or join the one that is open. Returns whether this started it."""
-    if current_block() is not None:
-        return False
-    _watch_optimizers()
-    _set({})
-    return True
+def enter_block(group: Any) -> tuple[Block | None, Any]:
+    """Start a block, or join the one that is open. Returns what `leave_block` needs of it."""
+    outer = current_block()
+    if outer is None:
+        _watch_optimizers()
+        _set(Block(group))
+        return None, None
+    outer_group = outer.group
+    if group is not None:
+        outer.group = group
+    return outer, outer_group
 
 
 @threads.untraced
-def leave_block(started: bool, interrupted: bool) -> None:
-    block = current_block() or {}
+def leave_block(
+    entered: tuple[Block | None, Any], group: Any, raised: BaseException | None
+) -> None:
+    block, (outer, outer_group) = current_block(), entered
+    assert block is not None
+    # A failure replaces an ordinary error, which in eager would never have been reached.
+    interrupted = raised is not None and not isinstance(raised, Exception)
     try:
-        site = first_failure(block.values())
+        if group is None and block.group is not None:
+            return  # The enclosing block raises, on every rank.
+        if interrupted or (raised is not None and raised is block.agreed):
+            block.group = None
+        error = block.take_error(alone_if_none=raised is not None)
     finally:
-        if started:
+        block.group = outer_group
+        if outer is None:
             _set(None)
-    if started:
-        for record in block.values():
+    if outer is None:
+        for record in block.records.values():
             record.release()
-    if site and not interrupted:
-        raise site.error()
+    if error and not interrupted:
+        raise error
 
 
 @functools.cache
@@ -55,16 +107,17 @@ def _watch_optimizers() -> None:
 def _before_optimizer_step(*_: object) -> None:
     """Keep a failed step's gradients out of the weights.
 
-    The wait ends at the last check, and the GPU has the rest of backward to get on with.
+    Alone, the wait ends at the last check, and the GPU has the rest of backward to get on with.
     """
-    if torch.compiler.is_compiling() or not (block := current_block()):
+    if torch.compiler.is_compiling() or (block := current_block()) is None:
         return
-    for record in block.values():
-        if record.words.is_cuda and torch.cuda.is_current_stream_capturing():
-            return
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return
+    for record in block.records.values():
         record.reported.synchronize()
-        if record.posted[0] and (site := first_failure(block.values())):
-            raise site.error()
+    must_look = block.group is not None or any(r.posted[0] for r in block.records.values())
+    if must_look and (error := block.take_error()):
+        raise error
 
 
 def _set(block: Block | None) -> None:

@@ -18,6 +18,7 @@ _NOT = {aten.logical_not, aten.bitwise_not}
 _SAME_ELEMENTS = {aten.alias, aten.clone, aten.reshape, aten.squeeze, aten.unsqueeze, aten.view}
 # Keyed by the truth wanted of the result, which is then wanted of every operand's every element.
 _REDUCTIONS = {True: {aten.all, aten._is_all_true}, False: {aten.any, aten._is_any_true}}
+_ABOVE, _BELOW = (aten.gt, aten.ge), (aten.lt, aten.le)
 _CONNECTIVES = {
     True: {aten.logical_and, aten.bitwise_and, aten.mul},
     False: {aten.logical_or, aten.bitwise_or},
@@ -31,6 +32,10 @@ class Test(NamedTuple):
     want: bool
     reader: Node
     """The node that read `tensor`. The test must see it as it was there."""
+    values: tuple[Node, ...] = ()
+    """What to record of the element that fails."""
+    comparison: tuple[Any, Any] | None = None
+    """An op and a number. If given, the test is of `op(tensor, number)`."""
 
 
 def packet(node: Any) -> Any:
@@ -50,6 +55,13 @@ def is_single(node: Node) -> bool:
 def elementwise_tests(node: Node, reader: Node, want: bool = True) -> Iterator[Test]:
     """Tests that all pass exactly when every element of `node` has the truth value `want`."""
     op = packet(node)
+    args: Any = node.args
+    if getattr(op, "__name__", None) == "shown":
+        yield Test(args[0], want, node, tuple(args[1]))
+        return
+    if extreme := _bounded_extreme(node, want):
+        yield Test(extreme.args[0], want, extreme, comparison=(node.target, args[1]))
+        return
     operands: list[Any] = []
     if op in _REDUCTIONS[want] or (op in _SAME_ELEMENTS and node.target is not aten.view.dtype):
         operands = [node.args[0]]
@@ -63,6 +75,25 @@ def elementwise_tests(node: Node, reader: Node, want: bool = True) -> Iterator[T
         return
     for operand in operands:
         yield from elementwise_tests(operand, node, want)
+
+
+def _bounded_extreme(node: Node, want: bool) -> Any:
+    """The `min` in `x.min() > 0`, which is `(x > 0).all()`, and likewise a `max`."""
+    op = packet(node)
+    if op not in (*_ABOVE, *_BELOW) or type(node.args[1]) not in (int, float):
+        return None
+    extreme: Any = node.args[0]
+    is_min = (op in _ABOVE) == want
+    if packet(extreme) not in ((aten.min, aten.amin) if is_min else (aten.max, aten.amax)):
+        return None
+    if (
+        not torch.is_tensor(value := extreme.meta["val"])
+        or len(extreme.all_input_nodes) > 1
+        or not is_single(extreme)
+    ):
+        return None
+    # One NaN makes `x.min() < 0` false, whatever the other elements are.
+    return extreme if want or not value.is_floating_point() else None
 
 
 def finite_operand(node: Node) -> Node | None:

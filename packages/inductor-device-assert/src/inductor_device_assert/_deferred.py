@@ -4,25 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 @contextmanager
-def deferred() -> Iterator[None]:
+def deferred(group: ProcessGroup | None = None) -> Iterator[None]:
     """Run compiled calls on a GPU without waiting for their asserts.
 
     A failure is raised by a later call, at the latest on leaving the block, which waits for the
     streams that were used. Until then the graph that failed skips its writes to inputs and
     buffers, and an optimizer raises rather than step, but other code runs on with the graph's
     outputs. On the CPU the failing call raises.
+
+    With a process `group`, which all of its ranks must pass, no call raises, on the CPU either.
+    The ranks compare notes before each optimizer step and on leaving the block, and all of them
+    raise the error of the lowest rank that failed.
     """
     from ._block import enter_block, leave_block
 
-    started, interrupted = enter_block(), False
+    if group is not None and not hasattr(group, "allreduce"):
+        raise TypeError(
+            f"deferred() takes a ProcessGroup that this rank is in, such as "
+            f"torch.distributed.group.WORLD or mesh.get_group(), not {group!r}"
+        )
+    entered, raised = enter_block(group), None
     try:
         yield
     except BaseException as error:
-        # A failure replaces an ordinary error, which in eager would never have been reached.
-        interrupted = not isinstance(error, Exception)
+        raised = error
         raise
     finally:
-        leave_block(started, interrupted)
+        leave_block(entered, group, raised)
+        raised = None

@@ -21,8 +21,8 @@ class DeviceAssertionError(AssertionError, RuntimeError):
     annotation: dict[Any, Any] | None = None
     """The `torch.fx.traceback.annotate` regions around the assert, merged."""
     index: tuple[int, ...] | None = None
-    """The first element that failed, for checks that record it."""
+    """The first element that failed, in row-major order, if the check is elementwise."""
     values: dict[str, Any] | None = None
-    """The values at `index`, for checks that record them."""
+    """The values at `index`, for `check` and for a bad index."""
     rank: int | None = None
-    """This process's rank, when `torch.distributed` is initialized."""
+    """The rank on which the check failed, when `torch.distributed` is initialized."""

@@ -1,26 +1,34 @@
-"""The error record: a few words on the device that failed checks write to.
+"""The error record: a few words that failed checks write to, and how to read them.
 
-A failed check raises the FAILURE word to its own code, with an atomic max. Codes fall in program
-order, so the word ends up naming the first failure whatever order the kernels ran in. After a
-graph's last check, a one-thread kernel *reports*: it posts the code to a mailbox in host memory
-and latches the word, or traps if the record has no mailbox. On the CPU, C++ kernels use the
-FAILURE word alone, and the wrapper reads it.
+A failed check raises the FAILURE word to its own key, with an atomic max. A key is the check's code
+followed by the element's index, and both fall in order, so the word ends up naming the first
+element of the first check whatever order the kernels ran in. The thread that raised it last writes
+the element's VALUES, under the LOCK. After those come the flags of `_origins`.
+
+After a GPU graph's last check, a one-block kernel *reports*: it posts the code to a mailbox in host
+memory and latches the word, or traps if the record has no mailbox.
 """
 
 from __future__ import annotations
 
-import ctypes
-import functools
-from collections.abc import Iterable, Sequence
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from ._failure import Failure
+from ._origins import blame
 from ._site import Site
 
-FAILURE, MAILBOX, CLOCK = range(3)
-WORDS = 4
-LATCHED = 1 << 30
-"""Above every code: nothing replaces a reported failure until the host has raised it."""
+FAILURE, LOCK, MAILBOX, CLOCK, CALLS, VALUES = range(6)
+POSTED_CODE, POSTED_TIME, POSTED_CALLS = range(3)
+INDEX_BITS = 40
+LAST_INDEX = (1 << INDEX_BITS) - 1
+MAX_CHECKS = 1 << 20
+LATCH = 1 << 62
+"""Above every key: nothing replaces a reported failure until the host has raised it."""
 
 
 def code(number: int) -> int:
@@ -29,60 +37,58 @@ def code(number: int) -> int:
     Codes are kernel arguments, so that a model's layers share kernels. They are odd because
     Triton compiles a separate kernel for multiples of 16.
     """
-    return LATCHED - 1 - 2 * number
+    return 4 * MAX_CHECKS - 1 - 2 * number
 
 
 def number(code: int) -> int:
-    return (LATCHED - 1 - code) // 2
+    return (4 * MAX_CHECKS - 1 - code) // 2
 
 
-@functools.cache
-def _clock(device: torch.device) -> torch.Tensor:
-    """Counts a device's reports, so that those of different graphs can be put in order."""
-    return torch.tensor([0], device=device)
+def last_key(code: int) -> int:
+    """A FAILURE word above this is from a check before `code`."""
+    return code << INDEX_BITS | LAST_INDEX
 
 
-class Record:
-    """The record of one graph on one stream. One call or `deferred()` block holds it at a time."""
+@dataclass
+class Layout:
+    """The record of one graph."""
 
-    def __init__(self, sites: Sequence[Site], device: torch.device, pool: list[Record]) -> None:
-        on_gpu = device.type == "cuda"
-        self.sites = sites
-        self.pool: list[Record] | None = pool
-        with torch.inference_mode(False):
-            self._mailbox = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
-            addresses = [0, self._mailbox.data_ptr(), _clock(device).data_ptr(), 0]
-            self.words = torch.tensor(addresses, device=device)
-        self.posted = (ctypes.c_int64 * 2).from_address(self._mailbox.data_ptr())
-        """The failed check's code and the clock's reading, or zeros."""
-        self.traps = False
-        self.stream = torch.get_device_module(device).current_stream(device)
-        # An external event is recorded again by each replay of a CUDA graph that captured it.
-        self.reported = torch.cuda.Event(external=True) if on_gpu else torch.cpu.Event()
+    sites: Sequence[Site]
+    watches: Sequence[Site]
 
-    def set_traps(self, traps: bool) -> None:
-        if traps != self.traps:
-            self.traps = traps
-            self.words[MAILBOX].fill_(0 if traps else self._mailbox.data_ptr())
+    @property
+    def flags(self) -> int:
+        """The first flag. A GPU keeps a second copy after the last, as they were at the failure."""
+        return VALUES + max(
+            (len(s.values) + (s.shape or ()).count(None) for s in self.sites), default=0
+        )
 
-    def clear(self) -> None:
-        with torch.get_device_module(self.words.device).stream(self.stream):
-            self.words[FAILURE].zero_()
-        self.posted[0] = 0
+    @property
+    def size(self) -> int:
+        return self.flags + 2 * len(self.watches)
 
-    def release(self) -> None:
-        if self.pool is not None:
-            self.pool.append(self)
+    def read(self, words: Sequence[int], inputs: Any = None, flags: Any = None) -> Failure:
+        key = words[FAILURE] & ~LATCH
+        site = self.sites[number(key >> INDEX_BITS)]
+        if site.sources is not None:
+            flags = words[self.flags :] if flags is None else flags
+            return Failure(blame(site, self.watches, flags, inputs))
+        recorded = iter(words[VALUES:])
+        values = {name: _value(next(recorded), dtype) for name, dtype in site.values.items()}
+        if site.shape is None:
+            return Failure(site, None, values)
+        sizes = [next(recorded) if size is None else size for size in site.shape]
+        flat, index = LAST_INDEX - (key & LAST_INDEX), []
+        for size in reversed(sizes):
+            flat, position = divmod(flat, size)
+            index.append(position)
+        return Failure(site, tuple(reversed(index)), values)
 
 
-def first_failure(records: Iterable[Record]) -> Site | None:
-    """Wait for the records, clear those that failed, and return the earliest failure."""
-    failures = []
-    for record in records:
-        if record.words.is_cuda:
-            record.stream.synchronize()
-        failed, time = record.posted
-        if failed:
-            failures.append((time, record.sites[number(failed)]))
-            record.clear()
-    return min(failures, key=lambda failure: failure[0])[1] if failures else None
+def _value(word: int, dtype_name: str) -> Any:
+    """Kernels write a float as a double, which may be more precise than the tensor is."""
+    dtype = getattr(torch, dtype_name)
+    if not dtype.is_floating_point:
+        return bool(word) if dtype == torch.bool else word
+    (double,) = struct.unpack("d", struct.pack("q", word))
+    return torch.tensor(double, dtype=dtype, device="cpu").item()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -10,27 +11,36 @@ from typing import Any
 import torch
 
 from ._block import Block, current_block
+from ._device_record import Record, first_error
+from ._failure import Failure
 from ._hooks import threads
-from ._record import WORDS, Record, first_failure, number
+from ._record import Layout
 from ._site import Site
 
 Call = Callable[[list[Any]], Any]
 
 
-class _Running(threading.local):
-    """The call in progress on this thread."""
+class _Running:
+    """A call in progress."""
 
-    graph: Graph | None = None
+    __slots__ = ("error", "graph", "marks", "parameters", "record", "words")
+    graph: Graph
+    parameters: dict[int, torch.Tensor] | None
+    record: Record | None
     words: torch.Tensor
-    record: Record | None = None
-    marks = False
+    marks: bool
+    error: BaseException | None
 
 
-_running = _Running()
+class _Thread(threading.local):
+    running: Any = None
+
+
+_thread = _Thread()
 
 
 class Graph:
-    """The asserts of one generated module.
+    """The checks of one generated module.
 
     `device` is where its Triton kernels keep their record. An optimizer waits for the checks of a
     `training` graph. A `rehearsal` is a run that Inductor makes on invented inputs to tune the
@@ -38,65 +48,83 @@ class Graph:
     """
 
     def __init__(
-        self, sites: Sequence[str], device: str | None, training: bool, rehearsal: bool
+        self,
+        sites: Sequence[str],
+        watches: Sequence[str],
+        device: str | None,
+        training: bool,
+        rehearsal: bool,
     ) -> None:
-        self.sites = [site for text in sites if (site := Site.decode(text))]
+        self.layout = Layout(*([s for t in ts if (s := Site.decode(t))] for ts in (sites, watches)))
+        self.cpu_record = ctypes.c_int64 * self.layout.size
         self.device = None if device is None else torch.device(device)
         self.training = training
         self.rehearsal = rehearsal
-        self.waits = rehearsal or any(site.waits for site in self.sites)
+        self.waits = rehearsal or any(site.waits for site in self.layout.sites)
         self.captured: Record | None = None
         """The record whose address a CUDA graph holds. Every later call must use it."""
         self._pools: defaultdict[int, list[Record]] = defaultdict(list)
+        self._parameters = {w.parameter[0] for w in self.layout.watches if w.parameter}
+        self._remembers = needs_call(self.layout)
 
-    def fail(self, code: int) -> None:
-        """Raise for a record that the wrapper has read itself."""
-        if not self.rehearsal:
-            raise self.sites[number(code)].error()
+    def fail(self, words: Sequence[int], *written: torch.Tensor, may_go_on: bool = True) -> None:
+        """Raise for a record on the CPU. `written` are the inputs that the call has yet to write."""
+        if self.rehearsal:
+            return
+        running, block = _thread.running, current_block()
+        failure = self.layout.read(words, running and running.graph is self and running.parameters)
+        if block is None or block.group is None or not may_go_on:
+            raise failure.error()
+        block.hold(None if block.holds_error else failure.error(block.explain), written)
 
     def guard(self, call: Call) -> Call:
-        """Wrap the module's entry point so that a failure comes out as `DeviceAssertionError`."""
+        """Wrap the module's entry point so that a failure comes out as eager's error."""
+        thread, device, positions = _thread, self.device, self._parameters
 
         def guarded(args: list[Any]) -> Any:
-            state = _running.__dict__
-            if state.get("graph") is self:  # CUDA graphs put a second guard around the first.
-                return call(args)
-            outer = state.copy()
-            state["graph"] = self
+            outer = thread.running
+            if outer is not None and outer.graph is self:
+                return call(args)  # CUDA graphs put a second guard around the first.
+            running = thread.running = _Running()
+            running.graph, running.record, running.error = self, None, None
+            running.parameters = {at: args[at] for at in positions} if positions else None
             try:
-                return call(args) if self.device is None else self._run(call, args, self.device)
+                return call(args) if device is None else self._run(running, call, args, device)
             except RuntimeError as error:
-                if site := self._thrown(error):
-                    raise site.error() from None
+                if replacement := running.error or self._thrown(error):
+                    raise replacement from replacement.__cause__
                 raise
             finally:
-                state.clear()
-                state.update(outer)
+                thread.running, running.error = outer, None
 
         guarded.device_asserts = self  # type: ignore[attr-defined]
         return guarded
 
-    def _thrown(self, error: RuntimeError) -> Site | None:
-        """The check whose text a C++ wrapper or an ATen op has thrown."""
-        if isinstance(error, AssertionError):
+    def _thrown(self, error: RuntimeError) -> BaseException | None:
+        """The error of the unfused check whose text an ATen op has thrown."""
+        if type(error) is not RuntimeError or hasattr(error, "lineno"):
             return None
-        thrown = [s for s in self.sites if str(error).startswith((s.text, s.plain_text))]
-        return max(thrown, key=lambda site: len(site.text), default=None)
+        thrown = [site for site in self.layout.sites if str(error).startswith(site.plain_text)]
+        site = max(thrown, key=lambda site: len(site.plain_text), default=None)
+        return site and Failure(site).error()
 
-    def _run(self, call: Call, args: list[Any], device: torch.device) -> Any:
+    def _run(self, running: _Running, call: Call, args: list[Any], device: torch.device) -> Any:
         stream = threads.current_stream(device)
-        if threads.capturing(stream):
+        if stream and threads.capturing():
             # The user's own CUDA graph is replayed with no Python. With no mailbox, it traps.
-            _running.words = torch.zeros(WORDS, dtype=torch.int64, device=device)
-            _running.record = None
+            running.words = torch.zeros(self.layout.size, dtype=torch.int64, device=device)
             return call(args)
 
         block = None if self.rehearsal else current_block()
         record = self._take_record(device, stream, block)
         waits = block is None and self.waits
-        record.set_traps(block is None and not waits)
-        _running.words, _running.record = record.words, record
-        _running.marks = waits or self.training
+        if record.traps != (block is None and not waits):
+            record.set_traps(not record.traps)
+        running.words, running.record, running.marks = record.words, record, waits or self.training
+        if self._remembers:
+            record.remember(block and block.explain, running.parameters)
+        if block is not None and block.group is not None:
+            return call(args)
 
         outputs = None
         try:
@@ -106,38 +134,44 @@ class Graph:
                     record.reported.synchronize()
                 if not record.posted[0]:
                     return outputs
-            site = first_failure(block.values() if block else [record])
-        except BaseException as error:
-            site = first_failure(block.values() if block else [record])
+            error = block.take_error() if block else first_error([record])
+        except BaseException as raised:
+            error = block.take_error() if block else first_error([record])
             record.clear()  # A later check may have failed without being reported.
-            if site is None or not isinstance(error, Exception):
+            if error is None or not isinstance(raised, Exception):
                 raise
         finally:
             if block is None:
                 record.release()
-        if site is None or self.rehearsal:
+        if error is None or self.rehearsal:
             return outputs
         del outputs  # CUDA graphs would take outputs held by the traceback for live ones.
-        raise site.error()
+        running.error = None
+        raise error
 
     def _take_record(self, device: torch.device, stream: int, block: Block | None) -> Record:
-        record = self.captured or (block and block.get((self, stream)))
+        record = self.captured or (block and block.records.get((self, stream)))
         if not record:
             pool = self._pools[stream]
             try:
                 record = pool.pop()
             except IndexError:
-                record = Record(self.sites, device, pool)
+                record = Record(self.layout, device, pool)
         elif record is self.captured and record.stream.cuda_stream != stream:
             record.stream = torch.cuda.current_stream(device)
         if block is not None:
-            block[self, stream] = record
+            block.records[self, stream] = record
         return record
+
+
+def needs_call(layout: Layout) -> bool:
+    """Whether an error depends on which call failed. If so, the device counts those that pass."""
+    return bool(layout.watches) or any(site.arm is not None for site in layout.sites)
 
 
 def record() -> torch.Tensor:
     """The words to pass to the running graph's kernels."""
-    return _running.words
+    return _thread.running.words
 
 
 def record_handle() -> Any:
@@ -145,26 +179,40 @@ def record_handle() -> Any:
     return threads.handle(record())
 
 
+def fail(address: int, writes_inputs: int) -> None:
+    """`Graph.fail`, for a C++ wrapper. That can't pass an exception on, so the guard does."""
+    running = _thread.running
+    try:
+        running.graph.fail(
+            running.graph.cpu_record.from_address(address), may_go_on=not writes_inputs
+        )
+    except BaseException as error:
+        running.error = error
+        raise
+
+
 def mark() -> None:
     """Follows a report kernel: the host's wait ends here, not at the end of the stream."""
-    record, graph = _running.record, _running.graph
-    if record is None or graph is None or not record.words.is_cuda:
+    running = _thread.running
+    if (record := running.record) is None or not record.words.is_cuda:
         return
-    stream = threads.current_stream(record.words.device)
-    if threads.capturing(stream):  # By Inductor, whose replays may or may not be waited for.
-        graph.captured, record.pool = record, None
+    stream = threads.current_stream(running.graph.device)
+    if stream and threads.capturing():  # By Inductor, whose replays may or may not be waited for.
+        running.graph.captured, record.pool = record, None
         record.reported.record()
-    elif _running.marks:
+    elif running.marks:
         # Naming the stream saves a slow lookup. CUDA graphs warm up on another.
         record.reported.record(record.stream if stream == record.stream.cuda_stream else None)
 
 
-def wait() -> None:
+def wait(*written: torch.Tensor) -> None:
     """Precedes an op that can't be made harmless: stop the call if a check has failed."""
-    record, graph = _running.record, _running.graph
-    if record is None or graph is None or record.traps or graph.rehearsal:
+    running = _thread.running
+    if (record := running.record) is None or record.traps or running.graph.rehearsal:
         return
     if record.words.is_cuda:
         torch.cuda.current_stream(record.words.device).synchronize()
     if record.posted[0]:
-        raise RuntimeError("a device assert failed")  # The guard replaces this.
+        if (block := current_block()) is None or block.group is None:
+            raise RuntimeError("a device assert failed")  # The guard replaces this.
+        block.hold(None, written)

@@ -3,55 +3,71 @@
 from __future__ import annotations
 
 import ast
-import linecache
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 from urllib.parse import quote, unquote
 
 import torch
 
-from ._error import DeviceAssertionError
+from ._message import fill
 
 _PREFIX = "site:"
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 _FRAME = re.compile(r'^(?:  )?File "(.*)", line (\d+), in ', re.MULTILINE)
-_CONTAINERS = re.compile(r"^[LG]\['\w+'\]|\._modules\b")
+_CONTAINERS = re.compile(r"^[LG]\[|\._(?:modules|parameters|buffers)\b")
 
 
 @dataclass(frozen=True)
 class Site:
     args: tuple[Any, ...]
     """The exception's arguments: the message, or nothing."""
-    waits: bool
+    waits: bool = True
     """False for `torch._assert_async`, which promises not to wait for the device."""
     filename: str | None = None
     lineno: int | None = None
     module: str | None = None
     annotation: dict[Any, Any] | None = None
+    kind: str = "AssertionError"
+    """The builtin exception to raise."""
+    arm: int | None = None
+    """Set if `kind` and `args` are only an outline: the number of the code that knows the rest."""
+    replays: bool = False
+    """Whether that code needs the graph's inputs as they were before the call."""
+    values: dict[str, str] = field(default_factory=dict)
+    """The dtypes, by name, of the values that a failure records for the message's fields."""
+    texts: dict[str, str] = field(default_factory=dict)
+    """The message's other fields."""
+    shape: tuple[int | None, ...] | None = None
+    """Of an elementwise test. A failure records each size that is None, after the values."""
+    sources: tuple[int, ...] | None = None
+    """For a NaN: the watches through which it could have come."""
+    parameter: tuple[int, str] | None = None
+    """For a watch that the host does: the input's position, and "nan" or "inf"."""
 
     @classmethod
-    def from_meta(cls, meta: Mapping[str, Any], args: tuple[Any, ...], waits: bool) -> Site:
+    def from_meta(cls, meta: Mapping[str, Any], args: tuple[Any, ...], **fields: Any) -> Site:
         """Read the place from an FX node's metadata."""
         frames = _FRAME.findall(meta.get("stack_trace") or "")
-        outside_torch = [frame for frame in frames if not frame[0].startswith(_TORCH)]
-        filename, lineno = (outside_torch or frames or [(None, None)])[-1]
-        modules = list((meta.get("nn_module_stack") or {}).values())
+        outside = [frame for frame in frames if not frame[0].startswith(LIBRARIES)]
+        filename, lineno = (outside or frames or [(None, None)])[-1]
         annotation = {_literal(k): _literal(v) for k, v in (meta.get("custom") or {}).items()}
         return cls(
             args=tuple(map(_literal, args)),
-            waits=waits,
             filename=filename,
             lineno=lineno and int(lineno),
-            module=_module_path(modules[-1][0]) if modules else None,
+            module=module_of(meta),
             annotation=annotation or None,
+            **fields,
         )
 
     def encode(self) -> str:
         """A string that is inert wherever Inductor prints it: in comments, quotes or C++."""
-        return _PREFIX + quote(ascii(asdict(self)), safe=" /:,[]")
+        default = asdict(Site(()))
+        given = {k: v for k, v in asdict(self).items() if k == "args" or v != default[k]}
+        return _PREFIX + quote(ascii(given), safe=" /:,[]")
 
     @classmethod
     def decode(cls, text: str) -> Site | None:
@@ -62,12 +78,14 @@ class Site:
     @property
     def place(self) -> str:
         line = f"{self.filename}:{self.lineno}" if self.filename else None
-        return " in ".join(filter(None, (line, self.module)))
+        place = " in ".join(filter(None, (line, self.module)))
+        return f"{place} {self.annotation}".lstrip() if self.annotation else place
 
     @property
     def text(self) -> str:
         """The whole report as one C string, for code that has no Python to raise with."""
         message = "".join(map(str, self.args)) or "assertion failed"
+        message = fill(message, dict.fromkeys(self.values), self.texts)
         text = f"{message}\n  {self.place}" if self.place else message
         return text.replace("\0", r"\x00").encode(errors="backslashreplace").decode()
 
@@ -77,16 +95,11 @@ class Site:
         text = self.text.replace("\n  ", " at ").encode("ascii", "namereplace").decode()
         return re.sub(r"[^ -~]", " ", text).translate(str.maketrans("\"'\\", "``/"))
 
-    def error(self) -> DeviceAssertionError:
-        error = DeviceAssertionError(*self.args)
-        error.filename, error.lineno, error.module = self.filename, self.lineno, self.module
-        error.annotation = self.annotation and dict(self.annotation)
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            error.rank = torch.distributed.get_rank()
-        if self.place:
-            source = linecache.getline(self.filename or "", self.lineno or 0).strip()
-            error.add_note(f"  {self.place}\n    {source}".rstrip())
-        return error
+
+def builtin_base(kind: type[BaseException] | None) -> str:
+    """The nearest builtin exception class that can be made from any arguments."""
+    builtin = (base for base in (kind or AssertionError).__mro__ if base.__module__ == "builtins")
+    return next(b.__name__ for b in builtin if not b.__name__.endswith(("codeError", "Group")))
 
 
 def _literal(value: Any) -> Any:
@@ -97,7 +110,21 @@ def _literal(value: Any) -> Any:
         return str(value)
 
 
-def _module_path(source: str) -> str | None:
-    """Turn Dynamo's `L['self']._modules['layers'][2]` into `layers.2`."""
+def source_path(source: str) -> str:
+    """Turn Dynamo's `L['self']._modules['layers'][2]` into `self.layers.2`."""
     bare = _CONTAINERS.sub("", source.replace("getattr(", ""))
-    return ".".join(re.findall(r"[^.\[\]'(), ]+", bare)) or None
+    return ".".join(re.findall(r"[^.\[\]'(), ]+", bare))
+
+
+def module_of(meta: Mapping[str, Any]) -> str | None:
+    """The path of the innermost module, from the variable that holds the model."""
+    stack = meta.get("nn_module_stack") or meta.get("fwd_nn_module_stack") or {}
+    source = list(stack.values())[-1][0] if stack else ""
+    path = source_path(source)
+    return (path.partition(".")[2] if re.match(r"(getattr\()*[LG]\[", source) else path) or None
+
+
+def op_name(meta: Mapping[str, Any], target: Any) -> str:
+    """The ATen op that a node is, or is a part of."""
+    op = meta.get("original_aten") or target
+    return str(getattr(op, "__name__", op)).partition(".")[0]

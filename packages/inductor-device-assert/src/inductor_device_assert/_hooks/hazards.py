@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
 
 from .._conditions import packet
 
@@ -51,18 +52,47 @@ def unsafe_operands(node: Node, from_data: set[Node]) -> dict[Node, float]:
             tensor: Any = operand.meta.get("val")
             if parameter.is_write:
                 written.append(operand)
-            elif parameter.name in _INDEX_ARGUMENTS and _is_integer(tensor):
+            elif parameter.name in _INDEX_ARGUMENTS and is_integer(tensor):
                 if tensor.dtype != torch.uint8:  # That is a mask.
                     unsafe[operand] = 0
-            elif position == 1 and is_division(node) and _is_integer(tensor):
+            elif position == 1 and is_division(node) and is_integer(tensor):
                 unsafe[operand] = 1
             elif parameter.name == _PROBABILITIES.get(packet(node)) and torch.is_tensor(tensor):
                 unsafe[operand] = 0.5
     return {operand: value for operand, value in unsafe.items() if operand not in written}
 
 
+def arguments(node: Node) -> dict[str, Any]:
+    """The arguments that an ATen op was given, by name."""
+    op: Any = node.target
+    names = (argument.name for argument in op._schema.arguments)
+    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}
+
+
+def can_run_unasked(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the op, on any data, only computes a result: no crash, write or random draw."""
+    schema, tags = op._schema, op.tags
+    given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
+    operands = tree_leaves([given.get(name) for name in _INDEX_ARGUMENTS])
+    is_quotient = op.overloadpacket in _DIVISIONS and op is not aten.div.Tensor
+    if is_quotient and not (isinstance(args[1], (int, float)) and args[1]):
+        operands += [args[0]] if not torch.is_tensor(args[1]) else [args[1]]
+    return not (
+        op.namespace not in ("aten", "prim", "prims")
+        or schema.is_mutable
+        or torch.Tag.nondeterministic_seeded in tags
+        or op.overloadpacket in {*_SELF_CHECKING, *_PROBABILITIES}
+        or _checks_result(op.__name__)
+        or any(map(is_integer, operands))
+    )
+
+
+def _checks_result(name: str) -> bool:
+    return ("linalg" in name or "cholesky" in name) and not ("_ex." in name or "norm" in name)
+
+
 def is_division(node: Node) -> bool:
-    return packet(node) in _DIVISIONS and _is_integer(node.meta.get("val"))
+    return packet(node) in _DIVISIONS and is_integer(node.meta.get("val"))
 
 
 def data_dependent(graph: Graph) -> set[Node]:
@@ -90,17 +120,12 @@ def must_not_run(node: Node) -> bool:
         return True
     namespace = getattr(op, "namespace", None)
     if namespace == "aten":
-        checks_result = "linalg" in name or "cholesky" in name
-        return (
-            packet(node) in _SELF_CHECKING
-            or (checks_result and "_ex." not in name)
-            or not op._schema.returns
-        )
+        return packet(node) in _SELF_CHECKING or _checks_result(name) or not op._schema.returns
     if name.startswith("triton_kernel_wrapper") or (
         namespace not in (None, "higher_order", *_TORCH_NAMESPACES)
     ):
         # Nothing is known of the user's kernel. It may well index with its integers.
-        return any(_is_integer(operand.meta.get("val")) for operand in node.all_input_nodes)
+        return any(is_integer(operand.meta.get("val")) for operand in node.all_input_nodes)
     return False
 
 
@@ -108,7 +133,7 @@ def is_loop(node: Node) -> bool:
     return getattr(node.target, "__name__", "").startswith("while_loop")
 
 
-def _is_integer(value: Any) -> bool:
+def is_integer(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not (
         value.is_floating_point() or value.is_complex() or value.dtype == torch.bool
     )

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.node import _side_effectful_functions
+from torch.fx.node import _side_effectful_functions, has_side_effect
 
+from .._eager import check_now, validate
+from .._message import fill
 from .patches import Function, Patches
 
 aten = torch.ops.aten
@@ -27,6 +30,51 @@ FUNCTIONAL: set[Any] = {
     aten._functional_assert_async.msg,
 }
 
+_library = torch.library.Library("device_assert", "FRAGMENT")
+_library.define("check(Tensor cond, Tensor[] values, str message, str[] names, str[] texts) -> ()")
+_library.define("shown(Tensor cond, Tensor[] values) -> Tensor")
+_library.impl("check", check_now, "CompositeExplicitAutograd")
+_library.impl("shown", lambda cond, values: cond.clone(), "CompositeExplicitAutograd")
+CHECK: Any = has_side_effect(torch.ops.device_assert.check.default)
+"""The public `check`. For Inductor it becomes an assert on `SHOWN(cond, values).all()`."""
+SHOWN: Any = torch.ops.device_assert.shown.default
+
+
+def _on_batch(op: Any, info: Any, in_dims: Any, cond: Any, values: Any, *rest: Any) -> Any:
+    """The batch becomes the first dimension, and so the first part of an index."""
+    cond, *values = (
+        x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
+        for x, dim in zip([cond, *values], [in_dims[0], *in_dims[1]], strict=True)
+    )
+    return op(cond, values, *rest), 0 if op is SHOWN else None
+
+
+_library.impl("check", lambda cond, *rest: validate(*rest), "Meta")
+for _op in (CHECK, SHOWN):
+    torch.library.register_vmap(_op, partial(_on_batch, _op), lib=_library)
+
+
+def is_exporting() -> bool:
+    """Dynamo calls this rather than trace it. Some versions take torch's own to be always true."""
+    return torch.compiler.is_exporting()
+
+
+for _function in (fill, is_exporting):  # `assume_constant_result` would import Dynamo.
+    _function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+witness: ContextVar[Callable[..., None]] = ContextVar("witness")
+
+
+@has_side_effect
+def evidence(arm: int, condition: Any, *values: Any) -> None:
+    """Stands before an assert in Dynamo's graph, with the values that its message shows."""
+    witness.get()(arm, condition, *values)
+
+
+OURS = {*PLAIN, CHECK, evidence}
+
+STATEMENT = "assert_statement"
+"""In `node.meta`: the assert is a statement of the program. The value is fields of its `Site`."""
 
 HAS_USERS = "asserts_are_kept_by_users"
 """In `node.meta`: don't keep this higher-order op in a copy of the graph that doesn't use it."""
@@ -64,7 +112,7 @@ def bodies(node: Node) -> Iterator[GraphModule]:
 def assert_nodes(gm: GraphModule) -> list[Node]:
     """The asserts of one graph, in order and without its subgraphs'."""
     find = partial(gm.graph.find_nodes, op="call_function")
-    return sorted(node for target in PLAIN | FUNCTIONAL for node in find(target=target))
+    return sorted(node for target in (*PLAIN, *FUNCTIONAL, CHECK) for node in find(target=target))
 
 
 def _is_impure(original: Function, node: Node, *args: Any, **kwargs: Any) -> bool:

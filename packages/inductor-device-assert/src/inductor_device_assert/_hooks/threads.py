@@ -19,9 +19,9 @@ def current_stream(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
 
 
-def capturing(stream: int) -> bool:
-    """Whether the current stream is being captured. The default stream can't be."""
-    return stream != 0 and torch._C._cuda_isCurrentStreamCapturing()
+def capturing() -> bool:
+    """Whether the current stream is being captured. The default stream, 0, can't be."""
+    return torch._C._cuda_isCurrentStreamCapturing()
 
 
 def share_with_backward(block: Any) -> None:

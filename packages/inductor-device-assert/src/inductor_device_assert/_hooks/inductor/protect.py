@@ -18,10 +18,11 @@ from torch._inductor import config, ir, lowering
 from torch._inductor.virtualized import ops
 from torch.fx import Node
 
-from .._site import Site
-from . import hazards
-from .nodes import Check, Gate, elementwise
-from .ops import bodies
+from ..._runtime import needs_call
+from ..._site import Site
+from .. import hazards
+from ..ops import bodies
+from .nodes import Check, Gate, Watch, elementwise, watched
 from .plan import CPP, TRITON, Plan
 from .timeline import CPU, Timeline
 
@@ -38,14 +39,30 @@ class Protector:
         self._graph = graph
         self._timeline = Timeline(graph, plan)
         self._flags: dict[tuple[torch.device, int], list[Any]] = {}
+        self._watches: dict[str, list[Any]] = {}
         self._from_data = hazards.data_dependent(graph.module.graph)
 
-    def add_checks(self, site: Site, device: torch.device, tests: list[Any]) -> None:
+    def add_check(self, site: Site, device: torch.device, ok: Any, shown: list[Any]) -> None:
         code, record = self.plan.next_code, self.plan.record_on(device)
         assert record is not None
-        checks = [Check.create(device, test.get_size(), test.make_loader(), code) for test in tests]
-        self._timeline.add_checks(record, checks)
+        check = Check.create(device, ok.get_size(), ok.make_loader(), code)
+        check.shown = shown
+        # A failed result is traced through the flags, so they have to be set by then.
+        watches = self._watches.pop(record, []) if site.sources is not None else []
+        self._timeline.add_checks(record, [check, *watches])
         self.plan.sites.append(site)
+
+    def watch(self, x: Any, numbers: dict[str, int]) -> Any:
+        """Returns what to use in place of `x`."""
+        if (record := self.plan.record_on(x.get_device())) is None:
+            return x
+        storage = x.data if isinstance(x, ir.TensorBox) else None
+        if isinstance(storage, ir.StorageBox) and isinstance(storage.data, ir.Pointwise):
+            return watched(x, numbers)
+        load = watched(x, numbers).make_loader()
+        node = Watch.create(x.get_device(), x.get_size(), lambda index: ops.isnan(load(index)), 0)
+        self._watches.setdefault(record, []).append(node)
+        return x
 
     def add_unfused_check(self, site: Site, condition: Any) -> None:
         """Hand the condition to ATen's own op, which throws the site's text, or on a GPU traps."""
@@ -83,7 +100,7 @@ class Protector:
             flags = self._flags[device, code] = []
             record = self.plan.record_on(device)
             timeline.stop([other for other in BOTH if other != record], code)
-            if record in timeline.unraised:
+            if record in timeline.unraised or record in timeline.used:
                 flags.append(timeline.join(record, Gate(device, code)))
             elif timeline.last_step:  # The host has raised by now. Only the order matters.
                 flags.append(lowering.tensor(True, dtype=torch.bool, device=device))
@@ -100,8 +117,8 @@ class Protector:
         """Put the harmful operations among those of `node` behind the checks before `code`."""
         timeline = self._timeline
         for operation in operations if timeline.started else ():
-            if self._writes_input(operation):
-                after = self._guard_write(operation, code)
+            if written := self._written_inputs(operation):
+                after = self._guard_write(operation, written, code)
                 # Its new value waits too. Fused with a check, it would need a buffer of its own.
                 for source in operations:
                     is_source = isinstance(source, ir.ComputedBuffer) and (
@@ -121,13 +138,15 @@ class Protector:
                 continue
             timeline.run_after(operation)
 
-    def _guard_write(self, operation: Any, code: int) -> list[str]:
+    def _guard_write(self, operation: Any, written: list[str], code: int) -> list[str]:
         """Mask the write or stop before it. Returns what it must follow, besides the steps."""
         timeline = self._timeline
         is_store = isinstance(getattr(operation, "data", None), ir.Pointwise)
         can_mask = is_store and operation.get_device() == self.plan.device
         timeline.stop([CPP] if can_mask else BOTH, code)
         if TRITON not in timeline.unraised:
+            for name in written:
+                timeline.add_write(name)
             return []
         self.plan.masked_writes[operation.get_name()] = code
         return [timeline.join(TRITON).get_name()]
@@ -142,17 +161,19 @@ class Protector:
 
     def finish(self, stop: bool) -> None:
         self._timeline.stop(BOTH if stop else [CPP], self.plan.next_code)
-        self._timeline.report(self.plan.next_code)
+        ends_call = self._graph is self.plan.root and needs_call(self.plan.layout)
+        self._timeline.report(self.plan.next_code, ends_call)
 
-    def _writes_input(self, operation: Any) -> bool:
+    def _written_inputs(self, operation: Any) -> list[str]:
         names = [name for out in operation.get_outputs() for name in out.get_mutation_names()]
+        written = []
         while names:
             name = names.pop()
             if name in self._graph.graph_inputs or name in self._graph.constants:
-                return True
-            if buffer := self._graph.name_to_buffer.get(name):
+                written.append(name)
+            elif buffer := self._graph.name_to_buffer.get(name):
                 names += [*buffer.get_inputs_that_alias_output(), *buffer.get_mutation_names()]
-        return False
+        return written
 
 
 def _unless(x: Any, otherwise: float, keep: Callable[..., Any]) -> Any:

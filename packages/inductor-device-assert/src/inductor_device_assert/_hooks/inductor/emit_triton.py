@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,19 +12,22 @@ from torch._inductor import config
 from torch._inductor.codegen.common import WorkspaceArg, WorkspaceZeroMode
 from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._inductor.select_algorithm import TritonTemplateKernel
 from torch._inductor.utils import triton_type
 from torch._inductor.virtualized import V
+from torch.utils._ordered_set import OrderedSet
 
-from .. import _record as layout
-from .._site import Site
+from ... import _record as layout
+from ..patches import Function, Patches
 from . import host_code
-from .patches import Function, Patches
+from .plan import Plan, plan_of
 
 _ARGUMENT = "record_ptr"
 
 
 def apply(patches: Patches) -> None:
     patches.wrap(TritonKernel, "codegen_kernel", _codegen_kernel)
+    patches.wrap(TritonKernel, "gen_common_triton_imports", _imports)
     patches.wrap(CachingAutotuner, "bench", _bench)
 
 
@@ -37,12 +40,12 @@ def _codegen_kernel(original: Function, kernel: Any, *args: Any, **kwargs: Any) 
 
 
 def _bench(original: Function, tuner: Any, launcher: Any, *args: Any, **kwargs: Any) -> float:
-    """Copy the record once. Copying it in the timed loop is noise enough to pick a slow config."""
+    """Use one scratch record. Copying it in the timed loop is noise enough to pick a slow config."""
     mutated = tuner.mutated_arg_names
     if _ARGUMENT not in mutated:
         return original(tuner, launcher, *args, **kwargs)
     scratch, position = list(args), tuner.fn.arg_names.index(_ARGUMENT)
-    scratch[position] = args[position].clone()
+    scratch[position] = torch.zeros_like(args[position])
     tuner.mutated_arg_names = [name for name in mutated if name != _ARGUMENT]
     try:
         return original(tuner, launcher, *scratch, **kwargs)
@@ -50,12 +53,17 @@ def _bench(original: Function, tuner: Any, launcher: Any, *args: Any, **kwargs: 
         tuner.mutated_arg_names = mutated
 
 
-def _word(kernel: Any, word: int) -> str:
-    """A pointer to one word of the record."""
+def _imports(original: Function) -> str:
+    is_ours = plan_of(V.graph) is not None
+    return original() + "from inductor_device_assert import _kernels as checks\n" * is_ours
+
+
+def _record(kernel: Any) -> str:
+    plan: Any = plan_of(V.graph)
     if all(arg.inner_name != _ARGUMENT for arg in kernel.args.workspace_args):
         kernel.args.workspace_args.append(
             WorkspaceArg(
-                count=sympy.Integer(layout.WORDS),
+                count=sympy.Integer(plan.layout.size),
                 zero_mode=WorkspaceZeroMode.ZERO_ON_CALL,  # So tuning runs get a scratch copy.
                 device=V.graph.get_current_device_or_throw(),
                 outer_name=host_code.DEVICE_RECORD,
@@ -63,43 +71,52 @@ def _word(kernel: Any, word: int) -> str:
                 dtype=torch.int64,
             )
         )
-    return f"{_ARGUMENT} + {word}" if word else _ARGUMENT
+    return _ARGUMENT
 
 
-def check(kernel: Any, index: Any, ok: Any, code: str) -> None:
-    """Count the failures within each thread, so that a passing check needs no shuffle or barrier.
-
-    The count is a float: that takes two instructions an element, where integers take three.
-    """
-    indexing = kernel.indexing(index, dense_indexing=True)
-    in_range = f" & {indexing.mask_str}" if indexing.has_mask() else ""
+def _may_use_ptx(kernel: Any) -> bool:
+    """A template may give its warps different jobs, and then they can't all meet at a barrier."""
     on_nvidia = V.graph.get_current_device_or_throw().type == "cuda" and not torch.version.hip
-    threads = "tl.extra.cuda.num_threads()" if on_nvidia else "1"
-    bad = kernel.cse.newvar(dtype=torch.float32, shape=ok.shape)
-    by_thread = f"[min({bad}.numel, {threads}), max({bad}.numel // {threads}, 1)]"
-    word = f"{_word(kernel, layout.FAILURE)} + tl.zeros_like({bad}_count).to(tl.int32)"
+    return on_nvidia and not isinstance(kernel, TritonTemplateKernel)
+
+
+def check(kernel: Any, offset: Any, element: Any, ok: Any, values: list[Any], code: str) -> None:
+    """Only a block that holds a failure goes on to work out where it is."""
+    indexing = kernel.indexing(offset, dense_indexing=True)
+    in_range = f" & {indexing.mask_str}" if indexing.has_mask() else ""
+    index = kernel.indexing(element, dense_indexing=True).index_str
+    bad = kernel.cse.newvar(dtype=torch.bool, shape=ok.shape)
+    shown = "".join(f"{value}, " for value in values)
     kernel.stores.splice(
         f"""
-        {bad} = tl.where(({ok} == 0){in_range}, 1.0, tl.zeros([1], tl.float32))
-        {bad}_count = tl.sum(tl.reshape({bad}, {by_thread}, can_reorder=True), 1)
-        tl.atomic_max({word}, {code}, mask={bad}_count > 0, sem='relaxed')
+        {bad} = (({ok} == 0){in_range}) & tl.full([1], True, tl.int1)
+        if checks.in_block({bad}, {_may_use_ptx(kernel)}):
+            checks.fail({_record(kernel)}, {code}, {bad}, {index}, ({shown}))
         """
     )
     if not kernel.inside_reduction:
-        kernel.outside_loop_vars.add(ok)
+        kernel.outside_loop_vars.update([ok, *values])
+
+
+def watch(kernel: Any, seen: Any, word: str) -> None:
+    masks = OrderedSet(seen.mask_vars)
+    kernel.filter_masks(masks)
+    masks.update([kernel._load_mask] if kernel._load_mask else [])
+    flags = " & ".join([f"({seen} != 0)", *sorted(map(str, masks)), "tl.full([1], True, tl.int1)"])
+    kernel.compute.writeline(
+        f"checks.flag({_record(kernel)} + {word}, {flags}, {_may_use_ptx(kernel)})"
+    )
 
 
 def passed(kernel: Any, code: str) -> Any:
     ones = ["1"] * kernel.triton_tensor_ndim()
-    line = (
-        f"tl.broadcast_to(tl.load({_word(kernel, layout.FAILURE)}) <= {code}, [{', '.join(ones)}])"
-    )
+    line = f"tl.broadcast_to(checks.passed({_record(kernel)}, {code}), [{', '.join(ones)}])"
     return kernel.cse.generate(kernel.loads, line, dtype=torch.bool, shape=tuple(ones))
 
 
 @contextmanager
 def only_if_passed(kernel: Any, code: str) -> Iterator[None]:
-    line = f"tl.load({_word(kernel, layout.FAILURE)}) <= {code}"
+    line = f"checks.passed({_record(kernel)}, {code})"
     flag = kernel.cse.generate(kernel.loads, line, dtype=torch.bool, shape=())
     kernel.stores.writeline(f"if {flag}:")
     with kernel.stores.indent():
@@ -113,25 +130,13 @@ def rounded(kernel: Any, x: Any, dtype: torch.dtype) -> Any:
     return result
 
 
-def report(kernel: Any, code: int, sites: Sequence[Site]) -> None:
+def report(kernel: Any, node: Any, plan: Plan) -> None:
     kernel.traps = True
-    failure, lines = _word(kernel, layout.FAILURE), kernel.stores
-    lines.splice(
-        f"""
-        failure = tl.load({failure})
-        if (failure > {code}) & (failure < {layout.LATCHED}):
-            address = tl.load({_word(kernel, layout.MAILBOX)})
-            if address != 0:
-                mailbox = address.to(tl.pointer_type(tl.int64))
-                clock = tl.load({_word(kernel, layout.CLOCK)}).to(tl.pointer_type(tl.int64))
-                tl.store(mailbox + 1, tl.atomic_add(clock, 1))
-                tl.store(mailbox, failure)
-                tl.store({failure}, {layout.LATCHED})
-            else:
-        """
+    flags = f"{plan.layout.flags}, {len(plan.watches)}"
+    lines = kernel.stores
+    lines.writeline(
+        f"trap = checks.report({_record(kernel)}, {node.code}, {node.ends_call}, {flags})"
     )
-    with lines.indent(2):
-        for number, site in enumerate(sites[: layout.number(code)]):
-            lines.writeline(
-                f'tl.device_assert(failure != {layout.code(number)}, "{site.plain_text}")'
-            )
+    for number in range(layout.number(node.since), layout.number(node.code)):
+        text = plan.sites[number].plain_text
+        lines.writeline(f'tl.device_assert(trap != {layout.code(number)}, "{text}")')

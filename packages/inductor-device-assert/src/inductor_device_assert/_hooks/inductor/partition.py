@@ -10,16 +10,18 @@ from torch._functorch import partitioners
 from torch._inductor import compile_fx
 from torch.fx import GraphModule
 
-from .hazards import has_unsafe_operand
-from .ops import HAS_USERS, assert_nodes, bodies, graphs
-from .patches import Function, Patches
-from .plan import triton_device
+from ..hazards import has_unsafe_operand
+from ..ops import HAS_USERS, SHOWN, assert_nodes, bodies, graphs
+from ..patches import Function, Patches
+from .implied import add_operand_checks
+from .plan import condition_device, triton_device
+from .watch import RESULTS
 
 aten = torch.ops.aten
 
 # Inside `deferred()`, backward is launched before a failure in forward is known, and indexes with
 # the same bad ids. So forward saves whether its checks passed, and backward starts from that.
-_library = torch.library.Library("device_assert", "DEF")
+_library = torch.library.Library("device_assert", "FRAGMENT")
 _library.define("passed(Device device) -> Tensor")
 _library.define("inherit(Tensor passed) -> ()")
 _library.impl(
@@ -42,6 +44,7 @@ def apply(patches: Patches) -> None:
 
 
 def _partition(original: Function, joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    add_operand_checks(joint)
     # Untagged, a node with side effects is copied to every graph that has its inputs.
     pinned = assert_nodes(joint)
     for node in joint.graph.nodes:
@@ -59,9 +62,11 @@ def _partition(original: Function, joint: GraphModule, *args: Any, **kwargs: Any
         forward, backward = original(joint, *args, **kwargs)
     finally:
         _has_asserts.reset(token)
-    device = triton_device(node for gm in graphs(forward) for node in assert_nodes(gm))
-    if device is not None and has_unsafe_operand(backward.graph):
+    devices = [condition_device(node) for gm in graphs(forward) for node in assert_nodes(gm)]
+    if devices and has_unsafe_operand(backward.graph):
+        device = triton_device(devices) or devices[0]
         _save_passed(forward, backward, device, kwargs["num_fwd_outputs"])
+    forward.graph.output_node().meta[RESULTS] = kwargs["num_fwd_outputs"]
     return forward, backward
 
 
@@ -69,7 +74,16 @@ def _op_list(original: Function) -> Any:
     """Taken for the end of a kernel, a check would have more saved for backward, and in float32."""
     op_types = original()
     if _has_asserts.get():
-        op_types.fusible_ops.update([aten._assert_async, aten.isnan, aten.isinf, aten.logical_not])
+        op_types.fusible_ops.update(
+            [
+                aten._assert_async,
+                aten.isnan,
+                aten.isinf,
+                aten.logical_not,
+                aten._is_all_true,
+                SHOWN.overloadpacket,
+            ]
+        )
     return op_types
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from torch._inductor import config
 from torch._inductor.virtualized import V
 
-from .. import _record as layout
+from ... import _record as layout
 from .plan import Plan, plan_of
 
 DEVICE_RECORD = "workspace_asserts"
@@ -18,10 +19,11 @@ _CPU_RECORD = "failed_assert"
 
 # A C++ wrapper that Python has called reaches the runtime through this.
 _CALL_RUNTIME = """
-static void* call_assert_runtime(const char* function) {
+template <typename... Args>
+static void* call_assert_runtime(const char* function, const char* format = nullptr, Args... args) {
     PyGILState_STATE gil = PyGILState_Ensure();
     PyObject* runtime = PyImport_ImportModule("inductor_device_assert._runtime");
-    PyObject* result = runtime ? PyObject_CallMethod(runtime, function, nullptr) : nullptr;
+    PyObject* result = runtime ? PyObject_CallMethod(runtime, function, format, args...) : nullptr;
     bool raised = result == nullptr;
     void* pointer = !raised && result != Py_None ? PyCapsule_GetPointer(result, nullptr) : nullptr;
     PyErr_Clear();
@@ -50,15 +52,22 @@ def _at_top(wrapper: Any, line: str) -> None:
         wrapper.lines.insert(0, line)
 
 
+def record_size() -> int:
+    plan: Any = plan_of(V.graph)
+    return plan.layout.size
+
+
 def cpu_record_address() -> str:
     if V.graph.cpp_wrapper:
-        return f"reinterpret_cast<int64_t>(&{_CPU_RECORD})"
+        return f"reinterpret_cast<int64_t>({_CPU_RECORD})"
     return f"addressof({_CPU_RECORD})"
 
 
 def declare_cpu_record(wrapper: Any) -> None:
-    cpp = V.graph.cpp_wrapper
-    _at_top(wrapper, f"int64_t {_CPU_RECORD} = 0;" if cpp else f"{_CPU_RECORD} = c_int64()")
+    if V.graph.cpp_wrapper:
+        _at_top(wrapper, f"int64_t {_CPU_RECORD}[{record_size()}] = {{}};")
+    else:
+        _at_top(wrapper, f"{_CPU_RECORD} = new_cpu_record()")
 
 
 def declare_device_record(wrapper: Any) -> None:
@@ -74,7 +83,7 @@ def declare_device_record(wrapper: Any) -> None:
             "aoti_torch_device_type_cuda(), device, &words)",
             "zero_(words)",
         ]
-        make = f"int32_t device; int64_t size = {layout.WORDS}, stride = 1; " + " ".join(
+        make = f"int32_t device; int64_t size = {record_size()}, stride = 1; " + " ".join(
             f"AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_{call});" for call in calls
         )
     else:
@@ -85,13 +94,14 @@ def declare_device_record(wrapper: Any) -> None:
     )
 
 
-def _runtime(wrapper: Any, function: str) -> str:
+def _runtime(wrapper: Any, function: str, *args: str) -> str:
     if not V.graph.cpp_wrapper:
-        return f"assert_runtime.{function}()"
+        return f"assert_runtime.{function}({', '.join(args)})"
     if not hasattr(wrapper, "calls_assert_runtime"):
         wrapper.calls_assert_runtime = True
         wrapper.header.splice(_CALL_RUNTIME)
-    return f'call_assert_runtime("{function}")'
+    passed = [f'"{"L" * len(args)}"', *(f"(long long){arg}" for arg in args)] if args else []
+    return f"call_assert_runtime({', '.join([_cpp_string(function), *passed])})"
 
 
 def mark(wrapper: Any) -> None:
@@ -99,25 +109,32 @@ def mark(wrapper: Any) -> None:
         wrapper.writeline(_runtime(wrapper, "mark") + wrapper.ending)
 
 
-def wait(wrapper: Any) -> None:
+def wait(wrapper: Any, written: Callable[[], list[str]]) -> None:
     if not V.graph.aot_mode:
-        wrapper.writeline(_runtime(wrapper, "wait") + wrapper.ending)
+        inputs = [] if V.graph.cpp_wrapper else written()
+        wrapper.writeline(_runtime(wrapper, "wait", *inputs) + wrapper.ending)
 
 
-def raise_if_failed(wrapper: Any, code: int) -> None:
+def raise_if_failed(wrapper: Any, code: int, written: Callable[[], list[str]]) -> None:
     """Raise for any check before `code`. A later one may have run, but must wait its turn."""
     declare_cpu_record(wrapper)
+    failed = f"{_CPU_RECORD}[0] > {layout.last_key(code)}"
     if not V.graph.cpp_wrapper:
-        value = f"{_CPU_RECORD}.value"
-        wrapper.writeline(f"if {value} > {code}: device_asserts.fail({value})")
+        wrapper.writeline(
+            f"if {failed}: device_asserts.fail({', '.join([_CPU_RECORD, *written()])})"
+        )
+        return
+    if not V.graph.aot_mode:
+        call = _runtime(wrapper, "fail", cpu_record_address(), str(len(written())))
+        wrapper.writeline(f"if ({failed}) {call};")
         return
     if not hasattr(wrapper, "has_assert_texts"):
         wrapper.has_assert_texts = True
         plan: Any = plan_of(V.graph)
         texts = ", ".join(_cpp_string(site.text) for site in plan.sites)
         _at_top(wrapper, f"static const char* const assert_texts[] = {{{texts}}};")
-    text = f"assert_texts[({layout.code(0)} - {_CPU_RECORD}) / 2]"
-    wrapper.writeline(f"if ({_CPU_RECORD} > {code}) throw std::underflow_error({text});")
+    text = f"assert_texts[({layout.code(0)} - ({_CPU_RECORD}[0] >> {layout.INDEX_BITS})) / 2]"
+    wrapper.writeline(f"if ({failed}) throw std::underflow_error({text});")
 
 
 def let_text_reach_python(source: str) -> str:
@@ -139,12 +156,16 @@ def module_footer(plan: Plan) -> list[str]:
     # Some versions tune a C++ wrapper's kernels by running a Python wrapper first.
     rehearsal = config.cpp_wrapper and not V.graph.cpp_wrapper
     lines = [
-        "from ctypes import addressof, c_int64",
+        "from ctypes import addressof",
         "from inductor_device_assert import _runtime as assert_runtime",
         "device_asserts = assert_runtime.Graph([",
         *(f'    "{site.encode()}",' for site in plan.sites),
+        "], [",
+        *(f'    "{site.encode()}",' for site in plan.watches),
         f"], device={device and str(device)!r}, training={training}, rehearsal={rehearsal})",
+        "new_cpu_record = device_asserts.cpu_record",
     ]
-    if device or plan.throws_text or V.graph.cpp_wrapper:
+    has_parameters = any(watch.parameter for watch in plan.watches)
+    if device or has_parameters or plan.throws_text or V.graph.cpp_wrapper:
         lines.append("call = device_asserts.guard(call)")
     return lines

@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch._inductor import ir
 from torch._inductor.virtualized import V, ops
+from torch.utils._sympy.functions import FloorDiv, ModularIndexing
+
+WATCH = "watch "
 
 
 def elementwise(x: Any, dtype: torch.dtype, function: Callable[[Any], Any]) -> Any:
@@ -21,6 +24,17 @@ def elementwise(x: Any, dtype: torch.dtype, function: Callable[[Any], Any]) -> A
         inner_fn=lambda index: function(load(index)),
         ranges=list(x.get_size()),
     )
+
+
+def watched(x: Any, numbers: dict[str, int]) -> Any:
+    """`x`, computed so that a NaN or an infinity in it sets the flag of that kind's watch."""
+
+    def look(value: Any) -> Any:
+        for kind, number in numbers.items():
+            ops.device_assert_async(getattr(ops, f"is{kind}")(value), f"{WATCH}{number}")
+        return value
+
+    return elementwise(x, x.get_dtype(), look)
 
 
 def _register(node: Any) -> None:
@@ -50,16 +64,57 @@ class RecordWriter(ir.ComputedBuffer):
 
 
 class Check(RecordWriter):
-    """Records `code` where an element is false."""
+    """Records `code` where an element is false, and the values of `shown` there."""
+
+    shown: Sequence[Callable[..., Any]] = ()
+
+    def get_store_function(self) -> Callable[..., None]:
+        """The values go ahead of the flag, as stores to the same place."""
+        store, indexer = super().get_store_function(), self.get_layout().as_fixed().make_indexer()
+
+        def store_all(index: Sequence[Any]) -> None:
+            for load in self.shown:
+                ops.store(self.get_name(), indexer(index), load(index))
+            store(index)
+
+        return store_all
+
+    def element(self, offset: Any) -> Any:
+        """The row-major position of the element that a store to this offset is about."""
+        layout = self.get_layout()
+        row_major = ir.FlexibleLayout.contiguous_strides(layout.size)
+        dims = [
+            dim for dim in zip(layout.size, layout.stride, row_major, strict=True) if dim[0] != 1
+        ]
+        if all(stride == step for _, stride, step in dims):
+            return offset
+        # A layout may be padded, so the next stride up is not always size times stride.
+        dims.sort(
+            key=lambda dim: V.graph.sizevars.shape_env.size_hint(dim[1], allow_none=True) or 0
+        )
+        position = 0
+        for _, stride, step in reversed(dims):
+            position += FloorDiv(offset, stride) * step
+            offset = ModularIndexing(offset, 1, stride)
+        return position
+
+
+class Watch(RecordWriter):
+    """Holds the watches on a value that is in memory. It stores nothing."""
 
 
 class Report(RecordWriter):
     """Posts a failure of any check before `code` to the host, or traps."""
 
+    since: int
+    """The code at the report before."""
+    ends_call: bool
+
     @classmethod
-    def on(cls, device: torch.device, code: int) -> Report:
+    def on(cls, device: torch.device, code: int, since: int, ends_call: bool) -> Report:
         node = cls.create(device, [], lambda index: ops.constant(True, torch.bool), code)
         node.freeze_layout()
+        node.since, node.ends_call = since, ends_call
         return node
 
 

@@ -10,10 +10,9 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.virtualized import V
 
-from .._record import WORDS
+from ..patches import Function, Patches
 from . import host_code
 from .host_code import DEVICE_RECORD
-from .patches import Function, Patches
 from .plan import plan_of
 
 
@@ -63,7 +62,8 @@ def _tuning_call(
     """Compile-time tuning runs on random data. Each kernel gets a record that nobody reads."""
     if config.triton.autotune_at_compile_time and _passes(call_args, DEVICE_RECORD):
         wrapper.kernel_autotune_calls.writeline(
-            f"{DEVICE_RECORD} = torch.zeros({WORDS}, dtype=torch.int64, device='{k['device']}')"
+            f"{DEVICE_RECORD} = torch.zeros({host_code.record_size()}, "
+            f"dtype=torch.int64, device='{k['device']}')"
         )
     original(wrapper, kernel_name, call_args, **k)
 

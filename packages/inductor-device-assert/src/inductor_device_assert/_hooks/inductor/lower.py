@@ -12,43 +12,65 @@ from torch._inductor.virtualized import V
 from torch.fx import GraphModule, Node
 from torch.utils._ordered_set import OrderedSet
 
-from .hazards import is_loop
+from ..hazards import is_loop
+from ..ops import bodies, graphs
+from ..patches import Function, Patches
 from .nodes import ORDERING
-from .ops import bodies, graphs
 from .partition import INHERIT
-from .patches import Function, Patches
-from .plan import Plan, plan_of, protector_of, triton_device
+from .plan import Plan, condition_device, plan_of, protector_of, triton_device
 from .protect import Protector, runs_subgraph
-from .rewrite import fused_assert, rewrite, unfused_assert
+from .rewrite import check_results, find_tests, fused_assert, result_assert, rewrite, unfused_assert
 from .stamp import asserts
+from .watch import Watches
 
 
 def apply(patches: Patches) -> None:
     patches.wrap(GraphLowering, "__init__", _init)
     patches.wrap(GraphLowering, "run_node", _run_node)
+    patches.wrap(GraphLowering, "call_function", _call_function)
 
 
 def _init(original: Function, graph: Any, gm: GraphModule, *args: Any, **kwargs: Any) -> None:
-    plan = plan_of(getattr(graph, "parent", None)) or _make_plan(graph, gm)
+    plan, watches = plan_of(getattr(graph, "parent", None)), None
+    found = find_tests(gm)
+    if plan is None:
+        watches = Watches.of(gm)
+        plan = _make_plan(graph, gm, watches)
     if plan:
-        rewrite(gm, plan)
+        rewrite(gm, found, plan)
+    if plan and watches:
+        plan.watches = watches.sites
+        check_results(watches)
     original(graph, gm, *args, **kwargs)
     if plan:
         graph.assert_protector = Protector(graph, plan)
+        graph.assert_watches = {
+            node: numbers
+            for node, numbers in (watches.numbers.items() if watches else ())
+            if not watches.sites[min(numbers.values())].parameter  # type: ignore[union-attr]
+        }
 
 
-def _make_plan(graph: Any, gm: GraphModule) -> Plan | None:
-    nodes = [node for module in graphs(gm) for node in asserts(module)]
-    if not nodes and not gm.graph.find_nodes(op="call_function", target=INHERIT):
+def _make_plan(graph: Any, gm: GraphModule, watches: Watches | None) -> Plan | None:
+    devices = [condition_device(node) for module in graphs(gm) for node in asserts(module)]
+    devices += [value.meta["val"].device for value, _ in watches.results] if watches else []
+    if not devices and not gm.graph.find_nodes(op="call_function", target=INHERIT):
         return None
     # A record is ordered by one stream. With more in the graph, the host tests each condition.
     multi_stream = any("stream" in (node.meta.get("custom") or ()) for node in gm.graph.nodes)
-    return Plan(graph, None if multi_stream else triton_device(nodes))
+    return Plan(graph, None if multi_stream else triton_device(devices))
+
+
+def _call_function(original: Function, graph: Any, *args: Any, **kwargs: Any) -> Any:
+    """This is before Inductor decides whether to keep the result in memory."""
+    result = original(graph, *args, **kwargs)
+    numbers = getattr(graph, "assert_watches", {}).pop(graph.current_node, None)
+    return protector_of(graph).watch(result, numbers) if numbers and result is not None else result
 
 
 def _run_node(original: Function, graph: Any, node: Node) -> Any:
     protector = protector_of(graph)
-    if protector is None or node.target in (fused_assert, unfused_assert):
+    if protector is None or node.target in (fused_assert, unfused_assert, result_assert):
         return original(graph, node)
     with _lowering_of(graph, node):
         harmless = protector.harmless_operands(node)
@@ -59,6 +81,8 @@ def _run_node(original: Function, graph: Any, node: Node) -> Any:
     graph.env.update(operands)
     operations = [op for op in graph.operations[start:] if not isinstance(op, ORDERING)]
     with _lowering_of(graph, node):
+        if numbers := graph.assert_watches.pop(node, None):  # An input, or a constant.
+            result = protector.watch(result, numbers)
         protector.protect(node, operations, code)
         for operation in operations:
             if runs_subgraph(node, operation) and _runs_asserts(node):

@@ -18,11 +18,12 @@ from torch._inductor.codegen.common import custom_backend_passes
 from torch._inductor.custom_graph_pass import CustomGraphModulePass
 from torch.fx import GraphModule, Node
 
-from .._fingerprint import fingerprint
-from .._site import Site
-from .capture import STATEMENT
-from .ops import FUNCTIONAL, assert_nodes, graphs
-from .patches import Function, Patches
+from ..._eager import fields
+from ..._fingerprint import fingerprint
+from ..._selection import selected
+from ..._site import Site
+from ..ops import CHECK, FUNCTIONAL, SHOWN, STATEMENT, assert_nodes, graphs
+from ..patches import Function, Patches
 
 aten = torch.ops.aten
 
@@ -39,7 +40,7 @@ class _CacheKey(CustomGraphModulePass):
         return None
 
     def uuid(self) -> Any:
-        return fingerprint(), _implied_sites.get()
+        return fingerprint(), _implied_sites.get(), repr(selected.get())
 
 
 def apply(patches: Patches) -> None:
@@ -96,12 +97,17 @@ def _stamp(gm: GraphModule) -> None:
 
 
 def _stamp_node(node: Node) -> bool:
+    if node.target is CHECK:
+        _stamp_check(node, *node.args)  # type: ignore[arg-type]
+        return True
     given: Any = (*node.args, *node.kwargs.values())
     condition = next(arg for arg in (*node.args[:1], *_keywords(node, "self", "input")))
     message = next((arg for arg in given if isinstance(arg, str)), _NO_MESSAGE)
     if node.target is aten._assert_async.msg and Site.decode(message):
         return False
-    site = Site.from_meta(node.meta, node.meta.get(STATEMENT, (message,)), STATEMENT in node.meta)
+    site = Site.from_meta(
+        node.meta, **node.meta.get(STATEMENT, {"args": (message,), "waits": False})
+    )
     if node.target in FUNCTIONAL:
         # The functional form returns a copy of its token, which this node goes on to provide.
         token = node.kwargs.get("dep_token", given[-1])
@@ -112,6 +118,21 @@ def _stamp_node(node: Node) -> bool:
     else:
         _retarget(node, aten._assert_async.msg, (condition, site.encode()))
     return True
+
+
+def _stamp_check(node: Node, condition: Node, values: list[Node], message: str, *rest: Any) -> None:
+    key = "val" if "val" in condition.meta else "example_value"
+    site = Site.from_meta(node.meta, (message,), **fields([x.meta[key] for x in values], *rest))
+    with node.graph.inserting_before(node):
+        shown = node.graph.call_function(SHOWN, (condition, values))
+        everywhere = node.graph.call_function(
+            aten._is_all_true.default if key == "val" else torch.all, (shown,)
+        )
+    shown.meta = {**node.meta, key: condition.meta[key]}
+    everywhere.meta = dict(node.meta)
+    if key == "val":
+        everywhere.meta[key] = condition.meta[key].new_empty(())
+    _retarget(node, aten._assert_async.msg, (everywhere, site.encode()))
 
 
 def _keywords(node: Node, *names: str) -> list[Any]:

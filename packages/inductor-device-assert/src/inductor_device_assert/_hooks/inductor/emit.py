@@ -9,10 +9,10 @@ from torch._inductor.codegen.common import CSEProxy
 from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.virtualized import V
 
-from .._conditions import HALF
+from ..._conditions import HALF
+from ..patches import Function, Patches
 from . import emit_cpp, emit_triton
-from .nodes import Check, Gate, Report
-from .patches import Function, Patches
+from .nodes import WATCH, Check, Gate, Report, Watch
 from .plan import plan_of
 
 
@@ -20,6 +20,7 @@ def apply(patches: Patches) -> None:
     patches.wrap(CSEProxy, "load", _load)
     patches.wrap(CSEProxy, "store", _store)
     patches.wrap(CSEProxy, "to_dtype", _to_dtype)
+    patches.wrap(CSEProxy, "device_assert_async", _watch)
     emit_cpp.apply(patches)
     emit_triton.apply(patches)
 
@@ -45,14 +46,34 @@ def _store(
     plan, kernel = plan_of(V.graph), proxy.kernel
     node = plan and V.graph.name_to_buffer.get(name)
     if isinstance(node, Check):
-        _language(kernel).check(kernel, index, value, _argument(kernel, node.code))
+        values = vars(kernel).setdefault("check_values", [])
+        if len(values) < len(node.shown):
+            values.append(value)
+        else:
+            del kernel.check_values
+            code = _argument(kernel, node.code)
+            _language(kernel).check(kernel, index, node.element(index), value, values, code)
+    elif isinstance(node, Watch):
+        pass
     elif plan and isinstance(node, Report):
-        emit_triton.report(kernel, node.code, plan.sites)
+        emit_triton.report(kernel, node, plan)
     elif plan and name in plan.masked_writes:
         with emit_triton.only_if_passed(kernel, _argument(kernel, plan.masked_writes[name])):
             original(proxy, name, index, value, mode)
     else:
         original(proxy, name, index, value, mode)
+
+
+def _watch(original: Function, proxy: Any, seen: Any, message: str) -> None:
+    plan, kernel = plan_of(V.graph), proxy.kernel
+    if plan is None or not message.startswith(WATCH):
+        return original(proxy, seen, message)
+    # A value that is computed anew for each of its readers brings its watch each time.
+    if (message, str(seen)) not in (done := vars(kernel).setdefault("watches_done", set())):
+        done.add((message, str(seen)))
+        word = plan.layout.flags + int(message.removeprefix(WATCH))
+        _language(kernel).watch(kernel, seen, f"({_argument(kernel, 2 * word + 1)} >> 1)")
+    return None
 
 
 def _to_dtype(original: Function, proxy: Any, x: Any, dtype: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,58 +1,69 @@
-"""Dynamo: could code in the frames being traced catch an `AssertionError` raised here?"""
+"""Could code in the frames being traced catch an error raised here? A graph can't hand it over."""
 
 from __future__ import annotations
 
 import builtins
 import contextlib
 import dis
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
+from ..._flow import Flow
+from .speculation import flow_of
 
-def may_catch(tx: Any) -> bool:
+Raised = type[BaseException] | None
+"""None stands for any exception."""
+
+
+def may_catch(tx: Any, instruction: Any, *raised: Raised) -> bool:
     while tx is not None:
-        if any(_catches(tx, start) for start in _handlers(tx)):
+        flow = flow_of(tx)
+        if any(catches(flow, tx.f_globals, at, raised) for at in handlers(flow, instruction)):
             return True
         if any(_may_swallow(tx, block.with_context) for block in tx.block_stack):
             return True
         tx = tx.parent
+        instruction = tx and tx.current_instruction
     return False
 
 
-def _handlers(tx: Any) -> Iterator[int]:
-    """Where each handler around the current instruction starts, innermost first."""
-    entry = tx.current_instruction.exn_tab_entry
-    seen = set()
-    while entry is not None and (start := tx.indexof[entry.target]) not in seen:
+def handlers(flow: Flow, instruction: Any) -> list[int]:
+    """Where each handler around the instruction starts, innermost first."""
+    entry, seen, starts = instruction.exn_tab_entry, set(), []
+    while entry is not None and (start := flow.position(entry.target)) not in seen:
         seen.add(start)
         if entry.target.opname == "PUSH_EXC_INFO":
-            yield start + 1
+            starts.append(start + 1)
         entry = entry.target.exn_tab_entry
+    return starts
 
 
-def _catches(tx: Any, at: int) -> bool:
-    """Walk a handler's `except` clauses. `with` and `finally` handlers have none."""
+def catches(flow: Flow, scope: dict[str, Any], at: int, raised: tuple[Raised, ...]) -> bool:
+    """Walk a handler's `except` clauses. What is left is a bare `except`, `finally` or `with`."""
     while True:
-        clause = []
-        while tx.instructions[at].opname.startswith(("LOAD_", "BUILD_TUPLE", "EXTENDED_ARG")):
-            clause.append(tx.instructions[at])
+        start, clause = at, []
+        while flow.instructions[at].opname.startswith(("LOAD_", "BUILD_TUPLE", "EXTENDED_ARG")):
+            clause.append(flow.instructions[at])
             at += 1
-        opname = tx.instructions[at].opname
+        opname = flow.instructions[at].opname
         if opname != "CHECK_EXC_MATCH":
-            is_bare_except = opname == "POP_TOP" and not clause
-            return is_bare_except or opname in ("CHECK_EG_MATCH", "COPY", "BUILD_LIST")
-        if any(_names_assertion_error(tx, load) for load in clause if "LOAD_" in load.opname):
+            if (
+                opname in ("CHECK_EG_MATCH", "COPY", "BUILD_LIST")
+                or flow.instructions[start].opname == "POP_TOP"
+            ):
+                return True
+            return opname != "WITH_EXCEPT_START" and not flow.only_raises(start)
+        if any(_may_match(scope, load, raised) for load in clause if "LOAD_" in load.opname):
             return True
-        at = tx.indexof[tx.instructions[at + 1].target]
+        at = flow.position(flow.instructions[at + 1].target)
 
 
-def _names_assertion_error(tx: Any, load: Any) -> bool:
+def _may_match(scope: dict[str, Any], load: Any, raised: tuple[Raised, ...]) -> bool:
     """True unless the name is plainly a global class that eager's error is not."""
-    if load.opname != "LOAD_GLOBAL":
+    if load.opname != "LOAD_GLOBAL" or None in raised:
         return True
-    caught = tx.f_globals.get(load.argval, getattr(builtins, load.argval, None))
-    return not isinstance(caught, type) or issubclass(AssertionError, caught)
+    caught = scope.get(load.argval, getattr(builtins, load.argval, None))
+    return not isinstance(caught, type) or any(kind and issubclass(kind, caught) for kind in raised)
 
 
 def _may_swallow(tx: Any, context: Any) -> bool:

@@ -10,8 +10,8 @@ import torch
 from torch._inductor import config
 from torch.fx import Node
 
-from .._record import code
-from .._site import Site
+from ..._record import MAX_CHECKS, Layout, code
+from ..._site import Site
 
 CPP, TRITON = "cpp", "triton"
 
@@ -24,6 +24,7 @@ class Plan:
     """Where Triton kernels keep their record."""
     sites: list[Site] = field(default_factory=list)
     """The asserts lowered so far, in program order."""
+    watches: list[Site] = field(default_factory=list)
     throws_text: bool = False
     """Whether an unfused check throws its text, for the guard to turn into the error."""
     masked_writes: dict[str, int] = field(default_factory=dict)
@@ -32,7 +33,13 @@ class Plan:
     """For an operation, the nodes that must be over before it starts."""
 
     @property
+    def layout(self) -> Layout:
+        return Layout(self.sites, self.watches)
+
+    @property
     def next_code(self) -> int:
+        if len(self.sites) >= MAX_CHECKS:
+            raise RuntimeError(f"inductor-device-assert: a graph can hold {MAX_CHECKS} checks")
         return code(len(self.sites))
 
     def record_on(self, device: torch.device) -> str | None:
@@ -57,9 +64,9 @@ def condition_device(node: Node) -> torch.device:
     return condition.meta["val"].device
 
 
-def triton_device(asserts: Iterable[Node]) -> torch.device | None:
-    """The one device on which a graph with these asserts keeps a record for Triton kernels."""
-    return next((d for d in map(condition_device, asserts) if _generator(d) == TRITON), None)
+def triton_device(devices: Iterable[torch.device]) -> torch.device | None:
+    """The one device on which a graph with checks on these keeps a record for Triton kernels."""
+    return next((device for device in devices if _generator(device) == TRITON), None)
 
 
 def _generator(device: torch.device) -> str | None:

@@ -17,9 +17,11 @@ from torch._inductor.scheduler import (
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
 
-from .nodes import ORDERING, Check, Gate, RecordWriter, Report
-from .patches import Function, Patches
+from ..patches import Function, Patches
+from .nodes import ORDERING, Check, Gate, RecordWriter, Report, Watch
 from .plan import Plan, plan_of
+
+_READERS = (Check, Watch)
 
 
 def apply(patches: Patches) -> None:
@@ -45,10 +47,16 @@ def _is_only(node: Any, kind: Any) -> bool:
     return all(isinstance(part.node, kind) for part in node.get_nodes())
 
 
+def _has_watch(node: Any) -> bool:
+    body = getattr(node, "_body", None)
+    return body is not None and body.has_op("device_assert_async")
+
+
 def _uses_record(node: Any) -> bool:
     plan = plan_of(V.graph)
     return plan is not None and (
         _holds(node, RecordWriter)
+        or any(_has_watch(part) for part in node.get_nodes())
         or not plan.masked_writes.keys().isdisjoint(node.get_buffer_names())
         or any(isinstance(V.graph.name_to_buffer.get(d.name), Gate) for d in node.read_writes.reads)
     )
@@ -67,7 +75,7 @@ def _may_share_kernel(first: Any, second: Any) -> bool:
         return False
     if first.is_foreach() or second.is_foreach():
         # Tuning reruns these in place, and doesn't know to give them a scratch record.
-        return not (_holds(first, Check) or _holds(second, Check))
+        return not (_holds(first, _READERS) or _holds(second, _READERS))
     if second.is_template():  # A prologue sees each element many times, padding included.
         return not _uses_record(first)
     if first.is_extern() or (first.is_template() and not _is_triton_template(first)):
@@ -81,7 +89,11 @@ def _is_triton_template(node: Any) -> bool:
 
 def _worth_fusing(original: Function, scheduler: Any, first: Any, second: Any, shared: int) -> bool:
     """Inductor overlooks shared reads if the loops are split differently, as around a view."""
-    if not shared and plan_of(V.graph) and (_is_only(first, Check) or _is_only(second, Check)):
+    if (
+        not shared
+        and plan_of(V.graph)
+        and (_is_only(first, _READERS) or _is_only(second, _READERS))
+    ):
         common = _accesses(first) & _accesses(second)
         shared = sum(access.numbytes_hint() for access in common)
     return original(scheduler, first, second, shared)
@@ -99,7 +111,9 @@ def _decide_inplace_update(original: Function, node: Any) -> None:
         earlier = takewhile(
             lambda other: other is not node, node.scheduler.get_fused_node(node).get_nodes()
         )
-        node.ancestors = ancestors | OrderedSet(n.get_name() for n in earlier if _holds(n, Check))
+        node.ancestors = ancestors | OrderedSet(
+            n.get_name() for n in earlier if _holds(n, _READERS)
+        )
     original(node)
     node.ancestors = ancestors
 

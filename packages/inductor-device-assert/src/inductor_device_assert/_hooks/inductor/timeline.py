@@ -29,6 +29,12 @@ class Timeline:
         self.unraised: dict[str, list[str]] = {}
         """For each record that may hold a failure, the nodes to run before it is read."""
         self.last_step: list[str] = []
+        self.used: set[str] = set()
+        """The records that have had a check. Within `deferred(group)`, a stop does not clear them."""
+        self._written: list[tuple[int, str]] = []
+        """The inputs that are written with no mask, each with the number of stops before."""
+        self._stops = 0
+        self._reported_at = plan.next_code
         if graph is not plan.root and plan.device:
             self.unraised[TRITON] = []  # A subgraph's caller reports, but does not stop.
 
@@ -43,6 +49,7 @@ class Timeline:
             self._unreported = True
         else:
             self.report(self._plan.next_code)
+        self.used.add(record)
         self.unraised.setdefault(record, []).extend(check.get_name() for check in checks)
 
     def add_step(self, operation: Any, after: Iterable[str] = ()) -> None:
@@ -57,30 +64,42 @@ class Timeline:
 
     def join(self, record: str, node: Join | None = None) -> Join:
         """A node that follows all of the record's checks so far."""
-        waiting = self.unraised[record]
+        waiting = self.unraised.get(record, [])
         if node is None:
             last = self._graph.get_buffer(waiting[0]) if len(waiting) == 1 else None
             if isinstance(last, Join):
                 return last
             node = Join(ir.NoneLayout(device=self._plan.device))
         self.run_after(node, waiting)
-        self.unraised[record] = [node.get_name()]
+        if record in self.unraised:
+            self.unraised[record] = [node.get_name()]
         return node
 
-    def report(self, code: int) -> None:
+    def report(self, code: int, ends_call: bool = False) -> None:
         """Report the device's checks before `code`, unless that has been done."""
-        if self._unreported and (device := self._plan.device):
+        if (self._unreported or ends_call) and (device := self._plan.device):
             self._unreported = False
-            self.add_step(Report.on(device, code), self.unraised[TRITON])
+            self.add_step(
+                Report.on(device, code, self._reported_at, ends_call), self.unraised.get(TRITON, ())
+            )
+            self._reported_at = code
             self.add_step(HostStep(device, host_code.mark))
+
+    def add_write(self, name: str) -> None:
+        self._written.append((self._stops, name))
+
+    def _written_after(self, stop: int) -> list[str]:
+        return list(dict.fromkeys(name for stops, name in self._written if stops >= stop))
 
     def stop(self, records: Iterable[str], code: int) -> None:
         """Stop for those of the records that may hold a failure of a check before `code`."""
         for record in [record for record in records if record in self.unraised]:
+            self._stops += 1
+            written = partial(self._written_after, self._stops)
             if record == CPP:
-                write: Any = partial(host_code.raise_if_failed, code=code)
+                write: Any = partial(host_code.raise_if_failed, code=code, written=written)
             else:
-                write = host_code.wait
+                write = partial(host_code.wait, written=written)
                 self.report(code)
                 if self._graph is not self._plan.root:  # Only the root is split around stops.
                     self._plan.root.disable_cudagraphs_reason = "a subgraph waits for an assert"

@@ -1,0 +1,26 @@
+"""torch's checking functions, written as the branches that they are. Dynamo traces these."""
+
+from typing import Any
+
+from torch.distributions import constraints
+
+
+def assert_(condition: Any, message: Any) -> None:
+    if not condition:
+        raise AssertionError(message)
+
+
+def check_with(default: str, error_type: Any, cond: Any, message: Any = None) -> None:
+    if not cond:
+        if message is None:
+            raise error_type(default)
+        raise error_type(str(message() if callable(message) else message))
+
+
+def check_all_with(default: str, error_type: Any, cond: Any, message: Any = None) -> None:
+    check_with(default, error_type, cond.all(), message)
+
+
+def is_dependent(constraint: Any) -> bool:
+    """Dynamo refuses to trace torch's, since a distribution's validation is what follows it."""
+    return isinstance(constraint, type(constraints.dependent))

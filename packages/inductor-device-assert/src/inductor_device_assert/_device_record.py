@@ -1,0 +1,92 @@
+"""A record in a GPU's memory, with the mailbox through which the host hears of a failure."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from . import _record as words
+from ._failure import Explain
+from ._record import Layout
+
+
+@functools.cache
+def _clock(device: torch.device) -> torch.Tensor:
+    """Counts a device's reports, so that those of different graphs can be put in order."""
+    return torch.tensor([0], device=device)
+
+
+class Record:
+    """The record of one graph on one stream. One call or `deferred()` block holds it at a time."""
+
+    def __init__(self, layout: Layout, device: torch.device, pool: list[Record]) -> None:
+        on_gpu = device.type == "cuda"
+        self.layout = layout
+        self.pool: list[Record] | None = pool
+        with torch.inference_mode(False):
+            self._mailbox = torch.zeros(3, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
+            contents = [0] * layout.size
+            contents[words.MAILBOX] = self._mailbox.data_ptr()
+            contents[words.CLOCK] = _clock(device).data_ptr()
+            self.words = torch.tensor(contents, device=device)
+        self.posted = (ctypes.c_int64 * 3).from_address(self._mailbox.data_ptr())
+        self.traps = False
+        self.stream = torch.get_device_module(device).current_stream(device)
+        # An external event is recorded again by each replay of a CUDA graph that captured it.
+        self.reported = torch.cuda.Event(external=True) if on_gpu else torch.cpu.Event()
+        self._calls: deque[tuple[Explain | None, Any]] = deque()
+        self._passed = 0
+
+    def set_traps(self, traps: bool) -> None:
+        self.traps = traps
+        self.words[words.MAILBOX].fill_(0 if traps else self._mailbox.data_ptr())
+
+    def remember(self, explain: Explain | None, inputs: Any) -> None:
+        """Keep what would explain this call's failure, until the device says that it passed."""
+        self._forget_passed()
+        self._calls.append((explain, inputs))
+
+    def _forget_passed(self) -> None:
+        passed = self.posted[words.POSTED_CALLS]
+        for _ in range(min(passed - self._passed, len(self._calls))):
+            self._calls.popleft()
+        self._passed = passed
+
+    def take_failure(self) -> tuple[Any, Explain | None]:
+        self._forget_passed()
+        explain, inputs = self._calls[0] if self._calls else (None, None)
+        contents = self.words.tolist()
+        flags = contents[self.layout.flags + len(self.layout.watches) :]
+        return self.layout.read(contents, inputs, flags), explain
+
+    def clear(self) -> None:
+        with torch.get_device_module(self.words.device).stream(self.stream):
+            self.words[words.FAILURE].zero_()
+            self.words[self.layout.flags :].zero_()
+        self.posted[words.POSTED_CODE] = 0
+        self._calls.clear()
+
+    def release(self) -> None:
+        self._calls.clear()
+        if self.pool is not None:
+            self.pool.append(self)
+
+
+def first_error(records: Iterable[Record]) -> BaseException | None:
+    """Wait for the records, clear those that failed, and return the earliest failure's error."""
+    failures = []
+    for record in records:
+        if record.words.is_cuda:
+            record.stream.synchronize()
+        if record.posted[words.POSTED_CODE]:
+            failures.append((record.posted[words.POSTED_TIME], *record.take_failure()))
+            record.clear()
+    if not failures:
+        return None
+    _, failure, explain = min(failures, key=lambda failure: failure[0])
+    return failure.error(explain)

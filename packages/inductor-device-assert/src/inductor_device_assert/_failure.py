@@ -1,0 +1,78 @@
+"""A failed check, and the exception that it becomes."""
+
+from __future__ import annotations
+
+import builtins
+import linecache
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ._error import DeviceAssertionError
+from ._message import fill
+from ._site import Site
+
+Explain = Callable[[int], BaseException | None]
+"""Runs the code that raises in eager, by its number, and returns what it raised."""
+
+_UNEXPLAINED = "_failed_check"
+
+
+@dataclass(frozen=True)
+class Failure:
+    site: Site
+    index: tuple[int, ...] | None = None
+    values: dict[str, Any] | None = None
+
+    def error(self, explain: Explain | None = None) -> BaseException:
+        """Without `explain`, an error that needs it is marked for a caller who has it."""
+        site = self.site
+        error = explain(site.arm) if explain and site.arm is not None else None
+        if error is None:
+            error = getattr(builtins, site.kind, RuntimeError)(*self._args())
+        if type(error) is AssertionError:
+            plain, error = error, DeviceAssertionError(*error.args)
+            error.__cause__ = plain.__cause__
+            vars(error).update(vars(plain))
+        if site.arm is not None and explain is None:
+            vars(error)[_UNEXPLAINED] = self
+        self._describe(error)
+        return error
+
+    def _args(self) -> tuple[Any, ...]:
+        site = self.site
+        if not (site.values or site.texts):
+            return site.args
+        return (fill(site.args[0], self.values or dict.fromkeys(site.values), site.texts),)
+
+    def _describe(self, error: BaseException) -> None:
+        site, distributed = self.site, torch.distributed
+        rank = None
+        if distributed.is_available() and distributed.is_initialized():
+            rank = distributed.get_rank()
+        details = {
+            "filename": site.filename,
+            "lineno": site.lineno,
+            "module": site.module,
+            "annotation": site.annotation and dict(site.annotation),
+            "index": self.index,
+            "values": {**self.values, **site.texts} if self.values else dict(site.texts) or None,
+            "rank": rank,
+        }
+        for name, value in details.items():
+            if isinstance(error, DeviceAssertionError) or not hasattr(error, name):
+                vars(error)[name] = value
+        source = linecache.getline(site.filename or "", site.lineno or 0).strip()
+        lines = [
+            " on ".join(filter(None, [site.place, rank is not None and f"rank {rank}"])),
+            source and f"  {source}",
+            self.index and f"first failure at index {self.index}",
+        ]
+        if any(lines):
+            error.add_note("\n".join(f"  {line}" for line in lines if line))
+
+
+def unexplained(error: BaseException) -> Failure | None:
+    return vars(error).get(_UNEXPLAINED)

@@ -1,0 +1,91 @@
+"""The `inductor_checked` backend: Inductor, with checks for NaN, bad indices and zero divisors."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+import torch
+from torch._inductor import compile_fx
+from torch.fx import GraphModule
+
+from .._install import install, status
+from .._selection import CHECKS, DEFAULT, Selection, matches, names, selected
+from .._site import Site, module_of, source_path
+from .inductor.implied import add_operand_checks
+from .inductor.watch import note_inputs
+from .ops import graphs
+
+_split: set[tuple[str, ...] | None] = set()
+"""The `modules` options of models that have had a graph break."""
+
+
+def inductor_checked(
+    gm: GraphModule,
+    example_inputs: list[Any],
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+    name: str | None = None,
+) -> Any:
+    """`options` are Inductor's, and `checks`, `modules` and `mode`.
+
+    `mode` is among them because `torch.compile` does not take a mode and options together.
+    """
+    install()
+    if (state := status()["inductor.lower"]) != "active":
+        raise RuntimeError(f"inductor_checked can't check anything: {state}")
+    options = dict(options or {})
+    nodes = [node for module in graphs(gm) for node in module.graph.nodes]
+    places = (Site.from_meta(node.meta, ()).encode() for node in nodes)
+    selection = Selection(
+        checks=names("checks", options.pop("checks", DEFAULT), CHECKS),
+        modules=names("modules", options.pop("modules")) if "modules" in options else None,
+        inputs=tuple(map(_input_name, gm.graph.find_nodes(op="placeholder"))),
+        places=hashlib.sha256("".join(places).encode()).hexdigest(),
+    )
+    _refuse_unknown_modules(selection, gm, {module_of(node.meta) for node in nodes})
+    inductor = torch._TorchCompileInductorWrapper(options.pop("mode", mode), options, None)
+
+    def compile_graph(graph: GraphModule, inputs: list[Any], **kwargs: Any) -> Any:
+        token = selected.set(selection)  # Backward is compiled later, when it first runs.
+        try:
+            add_operand_checks(graph)
+            note_inputs(
+                graph, kwargs.get("static_input_idxs") or (), kwargs.get("is_backward", False)
+            )
+            return compile_fx.compile_fx_inner(graph, inputs, **kwargs)
+        finally:
+            selected.reset(token)
+
+    token = selected.set(selection)
+    try:
+        return compile_fx.compile_fx(gm, example_inputs, compile_graph, inductor.config)
+    finally:
+        selected.reset(token)
+
+
+def _reset() -> None:
+    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+    reset_cudagraph_trees()
+
+
+inductor_checked.reset = _reset  # type: ignore[attr-defined]
+
+
+def _input_name(node: Any) -> str:
+    source = getattr(node, "_dynamo_source", None)
+    return source_path(source.name) if source else node.name
+
+
+def _refuse_unknown_modules(selection: Selection, gm: Any, paths: set[str | None]) -> None:
+    """A misspelt name would check nothing. Only a graph that is the whole model can tell."""
+    reason = getattr(gm, "compile_subgraph_reason", None)
+    if reason is None or reason.graph_break:
+        _split.add(selection.modules)
+    for pattern in () if selection.modules in _split else selection.modules or ():
+        if not any(matches(pattern, path) for path in paths):
+            known = ", ".join(sorted(filter(None, paths), key=len)[:12]) or "none"
+            raise ValueError(
+                f"inductor_checked: no module matches {pattern!r}. Some that run: {known}"
+            )

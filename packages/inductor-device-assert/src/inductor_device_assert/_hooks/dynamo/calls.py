@@ -1,0 +1,144 @@
+"""Calls that make a Python scalar from a tensor, and calls that are checks."""
+
+from __future__ import annotations
+
+import functools
+import types
+from typing import Any
+
+import torch
+from torch._dynamo import symbolic_convert
+from torch._dynamo.variables import UserFunctionVariable, VariableTracker
+from torch._dynamo.variables.builder import SourcelessBuilder
+
+from ... import _branching
+from ..ops import CHECK
+from ..patches import Function, Patches
+from . import scalars
+from .capture import assumed
+from .catching import may_catch
+from .scalars import Scalar, call, is_single
+from .speculation import Attempt, is_enabled, is_exporting, may_reach_check
+
+_MAKERS: dict[str, Any] = {
+    "item": scalars.item,
+    "is_nonzero": scalars.is_nonzero,
+    "equal": scalars.equal,
+    "allclose": scalars.allclose,
+}
+_FUNCTIONS = {torch.is_nonzero: "is_nonzero", torch.equal: "equal", torch.allclose: "allclose"}
+_CHECKS: dict[Any, tuple[Any, ...]] = {
+    torch._assert: (_branching.assert_,),
+    torch._check: (_branching.check_with, RuntimeError),
+    torch._check_index: (_branching.check_with, IndexError),
+    torch._check_value: (_branching.check_with, ValueError),
+    torch._check_type: (_branching.check_with, TypeError),
+    torch._check_not_implemented: (_branching.check_with, NotImplementedError),
+    torch._check_with: (_branching.check_with,),
+    torch._check_tensor_all: (_branching.check_all_with, RuntimeError),
+    torch._check_tensor_all_with: (_branching.check_all_with,),
+}
+
+
+def apply(patches: Patches) -> None:
+    patches.wrap(symbolic_convert.InstructionTranslatorBase, "call_function", _call_function)
+
+
+def _call_function(original: Function, tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
+    result = _special(tx, callee.realize(), args, kwargs)
+    return original(tx, callee, args, kwargs) if result is None else tx.push(result)
+
+
+def _special(tx: Any, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    fields = vars(callee)
+    if "obj" in fields:
+        name = fields.get("name") or fields.get("method_name")
+        if (name in _MAKERS or name == "tolist") and callee.obj.is_tensor():
+            return _from_tensor(tx, name, [callee.obj, *args], kwargs)
+        return None
+    function = fields.get("value", fields.get("fn", getattr(type(callee), "_fn", None)))
+    if function is CHECK:
+        return _check(tx, *args)
+    if not issubclass(type(function), (types.FunctionType, types.BuiltinFunctionType, type)):
+        return None
+    if function in _FUNCTIONS and args:
+        return _from_tensor(tx, _FUNCTIONS[function], args, kwargs)
+    if function in scalars.FUNCTIONS and len(args) == 1 and not kwargs:
+        scalar = args[0]
+        if type(scalar) is not Scalar and function is not abs and _is_tensor(scalar):
+            scalar = _from_tensor(tx, "item", args, {})
+        return scalars.FUNCTIONS[function](tx, scalar) if type(scalar) is Scalar else None
+    if function is torch.distributions.constraints.is_dependent and is_enabled(tx):
+        return tx.inline_user_function_return(
+            UserFunctionVariable(_branching.is_dependent), args, kwargs
+        )
+    if function in _CHECKS:
+        return _as_branch(tx, function, args, kwargs)
+    return None
+
+
+def _is_tensor(variable: Any) -> bool:
+    """Without realizing a lazy variable, which would add a guard."""
+    if variable.is_realized():
+        return variable.is_tensor()
+    return hasattr(variable._cache, "source") and isinstance(variable.peek_value(), torch.Tensor)
+
+
+def _from_tensor(tx: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if not (is_enabled(tx) and args[0].is_tensor()):
+        return None
+    attempt, meta = Attempt(tx), args[0].as_proxy().node.meta
+    is_item = name not in ("equal", "allclose")
+    if name in _MAKERS and attempt.is_open and may_reach_check(tx):
+        known = getattr(scalars.example(args[0]), "constant", None) is not None
+        if not is_item or (is_single(args[0]) and not known and "read_by_python" not in meta):
+            if is_item:
+                meta["scalar_attempt"] = attempt
+            with attempt.trying():
+                return _MAKERS[name](tx, attempt, *args, **kwargs)
+    # Stock learns from a check on `t.item()` what a later `t.item()` can be, and may need to.
+    if is_item and "scalar_attempt" in meta:
+        meta["scalar_attempt"].give_up()
+    meta["read_by_python"] = True
+    return None
+
+
+def _as_branch(tx: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    stand_in, *bound = _CHECKS[function]
+    args = [*(SourcelessBuilder.create(tx, value) for value in bound), *args]
+    position = stand_in is not _branching.assert_
+    condition = args[position] if len(args) > position else None
+    if condition is None:
+        return None
+    if stand_in is _branching.check_with:
+        # An exported program keeps torch's own form, from which its readers learn ranges.
+        fits = type(condition) is Scalar and condition.kind is bool and not is_exporting(tx)
+    elif stand_in is _branching.check_all_with:
+        fits = condition.is_tensor() and scalars.example(condition).dtype == torch.bool
+    else:
+        fits = type(condition) is Scalar or condition.is_tensor()
+    if not (fits and (is_enabled(tx) or stand_in is _branching.assert_)):
+        return None
+    if stand_in is not _branching.assert_:
+        args.insert(0, SourcelessBuilder.create(tx, _default_message()))
+    return tx.inline_user_function_return(UserFunctionVariable(stand_in), args, kwargs)
+
+
+@functools.cache
+def _default_message() -> str:
+    try:
+        torch._check(False)
+    except RuntimeError as error:
+        return str(error)
+    raise AssertionError("torch._check(False) did not raise")
+
+
+def _check(tx: Any, condition: Any, *rest: Any) -> VariableTracker:
+    if may_catch(tx, tx.current_instruction, AssertionError, RuntimeError):
+        symbolic_convert.unimplemented(
+            gb_type="check() that only eager can run",
+            context=str(condition),
+            explanation="A handler in the compiled function could catch the error.",
+            hints=["Move the `try` outside the compiled function."],
+        )
+    return call(tx, CHECK, assumed(tx, condition), *rest)

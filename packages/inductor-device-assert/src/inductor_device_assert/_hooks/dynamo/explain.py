@@ -1,0 +1,121 @@
+"""When a check fails, run the arm that eager would have run, so that the error is eager's.
+
+A passing call pays for none of this. Dynamo's bytecode hands the wrapper here the few objects that
+the arms mention, and tensors that the graph computed are computed again by a `Replay`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch._dynamo.bytecode_transformation import create_call_function
+from torch._dynamo.codegen import PyCodegen
+from torch._dynamo.output_graph import OutputGraph
+
+from ..._block import current_block
+from ..._failure import unexplained
+from ..._outline import StandIns
+from ..patches import Function, Patches
+from .arm import Arm
+from .replay import Replay
+from .variables import Values, Variables
+
+
+def apply(patches: Patches) -> None:
+    patches.wrap(OutputGraph, "call_user_compiler", _compile)
+    patches.wrap(PyCodegen, "make_call_generated_code", _pass_sources)
+
+
+@dataclass
+class Explanations:
+    """The arms of one graph whose errors can't be known at compile time."""
+
+    arms: list[tuple[Arm, Variables, list[int]]] = field(default_factory=list)
+    sources: dict[Any, int] = field(default_factory=dict)
+    replay: Replay | None = None
+
+    def add(self, arm: Arm, variables: Variables) -> int:
+        positions = [self.sources.setdefault(s, len(self.sources)) for s in variables.sources]
+        self.arms.append((arm, variables, positions))
+        return len(self.arms) - 1
+
+    def wrap(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        inputs = slice(-len(self.sources) or None)
+        snapshot = self.replay.snapshot if self.replay and self.replay.is_random else None
+
+        def call(*args: Any) -> Any:
+            seeds = snapshot and snapshot()
+            if (block := current_block()) is not None:
+                block.explain = self._explainer(args, seeds, later=True)
+            try:
+                return compiled(*args[inputs])
+            except Exception as error:
+                if (failure := unexplained(error)) is None:
+                    raise
+            finally:
+                if block is not None:
+                    block.explain = None
+            raise failure.error(self._explainer(args, seeds, later=False))
+
+        return call
+
+    def _explainer(self, args: Sequence[Any], seeds: Any, later: bool) -> Callable[[int], Any]:
+        state = self.replay and self.replay.state(seeds)
+        scopes = {}
+        if later:  # By then a step counter will have moved on.
+            for arm, variables, _ in self.arms:
+                scope = variables.scope
+                scopes.setdefault(id(scope), {}).update(
+                    (n, scope[n]) for n in arm.globals if n in scope
+                )
+        return partial(self._raised, args, state, scopes)
+
+    def _raised(self, args: Sequence[Any], state: Any, scopes: Any, number: int) -> Any:
+        arm, variables, positions = self.arms[number]
+        split = len(args) - len(self.sources)
+        computed, reproduced = variables.shapes, not variables.shapes
+        if variables.shapes and self.replay:
+            found, reproduced = self.replay.run(number, args[:split], state)
+            computed = found or computed
+        if not reproduced:
+            computed = list(map(StandIns(trust_numbers=True).tensor, computed))
+
+        def scope(real: dict[str, Any]) -> dict[str, Any]:
+            then = scopes.get(id(real), {})
+            return real if all(real.get(n) is v for n, v in then.items()) else real | then
+
+        values = Values([args[split + position] for position in positions], computed, scope)
+        try:
+            arm.run(variables.rebuild(values), scope(variables.scope))
+        except BaseException as error:
+            if reproduced or isinstance(error, arm.only_error_class(variables.scope) or ()):
+                return error.with_traceback(None)
+        return None
+
+
+def explanations(output: Any) -> Explanations:
+    return vars(output).setdefault("assert_explanations", Explanations())
+
+
+def _compile(original: Function, output: Any, gm: Any, *args: Any, **kwargs: Any) -> Any:
+    if "assert_explanations" not in vars(output):
+        return original(output, gm, *args, **kwargs)
+    known = explanations(output)
+    if known.replay is None and any(variables.shapes for _, variables, _ in known.arms):
+        known.replay = Replay(gm)
+    for _, variables, _ in known.arms:
+        variables.detach()
+    return known.wrap(original(output, gm, *args, **kwargs))
+
+
+def _pass_sources(original: Function, codegen: Any, name: str) -> None:
+    original(codegen, name)
+    output = codegen.tx.output
+    if "assert_explanations" in vars(output) and (sources := explanations(output).sources):
+        count = len(output.graphargs)
+        del codegen._output[-len(create_call_function(count, False)) :]
+        codegen.foreach(sources)
+        codegen.extend_output(create_call_function(count + len(sources), False))

@@ -1,0 +1,139 @@
+"""Try something that stock Dynamo would not, and trace the frame again if it does not work out."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import sympy
+import torch
+from torch._dynamo import config, exc
+from torch._dynamo.symbolic_convert import ReturnValueOp
+from torch._dynamo.utils import run_node
+from torch._dynamo.variables import CellVariable
+from torch.fx import Node, map_arg
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..._flow import Flow
+from ..hazards import can_run_unasked
+from ..ops import OURS
+
+
+class _Restart(exc.RestartAnalysis):
+    pass
+
+
+def flow_of(tx: Any) -> Flow:
+    if "flow" not in vars(tx):
+        tx.flow = Flow(tx.instructions)
+    return tx.flow
+
+
+def is_exporting(tx: Any) -> bool:
+    return tx.export or torch.compiler.is_exporting()
+
+
+def is_enabled(tx: Any) -> bool:
+    """Other backends would fail as `_assert_async` does, which is worse than a graph break."""
+    backend = tx.output.compiler_fn
+    backend = getattr(getattr(backend, "__self__", None), "backend_compile_fn", backend)  # DDP
+    is_inductor = getattr(backend, "_compiler_name", None) in ("inductor", "inductor_checked")
+    return (is_inductor or is_exporting(tx)) and config.rewrite_assert_with_torch_assert
+
+
+def is_undecided(symbol: Any) -> bool:
+    """Whether the truth of a symbolic number depends on a tensor's contents."""
+    if not free_unbacked_symbols(symbol):
+        return False
+    node = symbol.node
+    holds = node.expr if isinstance(symbol, torch.SymBool) else sympy.Ne(node.expr, 0)
+    return node.shape_env._maybe_evaluate_static(holds) is None
+
+
+def may_reach_check(tx: Any) -> bool:
+    """Whether a value made here might decide a check. Trying in vain costs a second trace."""
+    while tx is not None:
+        if flow_of(tx).last_check >= tx.instruction_pointer - 1:
+            return True
+        tx = tx.parent if _returns_from_line(tx) else None
+    return False
+
+
+def _returns_from_line(tx: Any) -> bool:
+    line = tx.current_instruction.positions and tx.current_instruction.positions.lineno
+    return any(
+        instruction.opname in ("RETURN_VALUE", "YIELD_VALUE") and instruction.positions
+        for instruction in tx.instructions[tx.instruction_pointer :]
+        if instruction.positions and instruction.positions.lineno == line
+    )
+
+
+class Attempt:
+    """One instruction's attempt. It is not made again once it has been given up."""
+
+    def __init__(self, tx: Any) -> None:
+        self._log = tx.speculation_log  # The one thing that outlives a restart.
+        self._given_up: set[Hashable] = vars(self._log).setdefault("given_up", set())
+        self._key = tx.f_code, tx.instruction_pointer
+
+    @property
+    def is_open(self) -> bool:
+        return self._key not in self._given_up
+
+    def give_up(self) -> NoReturn:
+        self._given_up.add(self._key)
+        self._log.clear()
+        raise _Restart(restart_reason="a value or a branch is more than a check")
+
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        try:
+            yield
+        except (_Restart, exc.UnspecializeRestartAnalysis, ReturnValueOp):
+            raise
+        except Exception:
+            self.give_up()
+
+    @contextmanager
+    def unasked(self, tx: Any) -> Iterator[None]:
+        """Trace code that eager might skip. The graph always runs it, so it must do no harm."""
+        graph, effects = tx.output.graph, tx.output.side_effects
+        before = next(reversed(graph.nodes))
+        outer = vars(effects).get("check_allowed_side_effect")
+        effects.check_allowed_side_effect = lambda item: _is_local(item) or self.give_up()
+        with self.trying():
+            yield
+            for node in reversed(graph.nodes):
+                if node is before:
+                    break
+                if tx.output.should_exit or not _is_harmless(tx, node):
+                    self.give_up()
+        del effects.check_allowed_side_effect
+        if outer:
+            effects.check_allowed_side_effect = outer
+
+
+def _is_local(item: Any) -> bool:
+    """Iterators advance and closures are filled by any generator expression."""
+    is_plumbing = isinstance(item, CellVariable) or "Iterator" in type(item).__name__
+    return is_plumbing and item.source is None
+
+
+class OnlyHarmless(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not can_run_unasked(op, args, kwargs or {}):
+            raise NotImplementedError(f"{op} can't be traced in an operand that eager may skip")
+        return op(*args, **(kwargs or {}))
+
+
+def _is_harmless(tx: Any, node: Node) -> bool:
+    if node.op in ("placeholder", "get_attr") or node.target in OURS:
+        return True
+    if "example_value" not in node.meta or node.meta.get("unbacked_bindings"):
+        return False
+    args, kwargs = map_arg((node.args, node.kwargs), lambda operand: operand.meta["example_value"])
+    with tx.output.fake_mode, OnlyHarmless():
+        run_node(tx.output, node, args, kwargs, None)
+    return True

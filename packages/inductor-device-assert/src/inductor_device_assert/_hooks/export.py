@@ -1,0 +1,212 @@
+"""Non-strict export runs the model's Python, so a branch on a tensor arrives as a call of `bool`.
+
+The caller's bytecode tells which arm raises. The answer is the other arm, and the graph gets an
+assert that it is the right one.
+"""
+
+from __future__ import annotations
+
+import dis
+import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch._dynamo.bytecode_transformation import cleaned_instructions
+from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler as Handler
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from .._flow import Flow, is_branch
+from .._outline import StandIns
+from .dynamo.arm import Arm
+from .dynamo.catching import catches, handlers
+from .dynamo.speculation import OnlyHarmless, is_undecided
+from .patches import Function, Patches
+
+_ELEMENTWISE = {
+    torch.equal: torch.eq,
+    torch.Tensor.equal: torch.eq,
+    torch.allclose: torch.isclose,
+    torch.Tensor.allclose: torch.isclose,
+}
+_PLUMBING = ("__torch_function__", "handle_torch_function", "__bool__")
+
+
+@dataclass
+class _Detour:
+    """In `assert a or b`, `b` is traced although eager evaluates it only if `skipped` is false."""
+
+    frame: FrameType
+    positions: set[int]
+    skipped: torch.Tensor
+
+
+@dataclass
+class _Export:
+    detours: list[_Detour] = field(default_factory=list)
+    owed: list[tuple[FrameType, set[int], str]] = field(default_factory=list)
+    """Arms that were passed over, and that the trace has to come back to, as `c` in `a and b or c`."""
+
+
+_export: ContextVar[_Export | None] = ContextVar("export", default=None)
+
+
+def apply(patches: Patches) -> None:
+    patches.wrap(Handler, "__enter__", _enter)
+    patches.wrap(Handler, "__exit__", _exit)
+    # Not `__torch_function__`: torch's errors would take a wrapper's frame for the user's.
+    patches.wrap(Handler, "_override", _override)
+
+
+def _enter(original: Function, handler: Any) -> Any:
+    # Only for the length of an export: every guard on a dynamic shape goes through this.
+    handler.before = _export.set(_Export()), vars(torch.SymBool)["__bool__"]
+    torch.SymBool.__bool__ = property(partial(_symbol, handler.before[1]))  # type: ignore[assignment,method-assign]
+    return original(handler)
+
+
+def _exit(original: Function, handler: Any, *error: Any) -> Any:
+    token, torch.SymBool.__bool__ = handler.before  # type: ignore[method-assign]
+    export = _export.get()
+    _export.reset(token)
+    result = original(handler, *error)
+    if export and export.owed and error[0] is None:
+        raise NotImplementedError(
+            f"non-strict export can't trace both arms of the branch at {export.owed[0][2]}. "
+            "Join its conditions with & and |, or export with strict=True."
+        )
+    return result
+
+
+def _override(original: Function, handler: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    """Returns the call to make instead: a function, its arguments and its keywords."""
+    if function is torch.Tensor.__bool__ and _is_unknown(args[0]):
+        if statically_known_true(args[0].numel() == 1) and (taken := _decide(args[0])) is not None:
+            return bool, (taken,), {}
+    elif function in _ELEMENTWISE and any(map(_is_unknown, args[:2])):
+        if _ELEMENTWISE[function] is torch.eq and args[0].shape != args[1].shape:
+            return bool, (False,), {}
+        result = _ELEMENTWISE[function](*args, **kwargs).all()
+        is_tested = _branch_ahead(_caller(), after_call=True) is not None
+        return (torch.Tensor.all if is_tested else torch.Tensor.item), (result,), {}
+    function, args, kwargs = original(handler, function, args, kwargs)
+    return (partial(_harmlessly, function) if _open_detours() else function), args, kwargs
+
+
+def _harmlessly(function: Function, *args: Any, **kwargs: Any) -> Any:
+    with OnlyHarmless():
+        return function(*args, **kwargs)
+
+
+def _symbol(original: Any, symbol: torch.SymBool) -> Callable[[], bool]:
+    is_ours = _export.get() is not None and not torch.compiler.is_dynamo_compiling()
+    taken = _decide(symbol) if is_ours and is_undecided(symbol) else None
+    return original.__get__(symbol) if taken is None else taken.__bool__
+
+
+def _is_unknown(tensor: Any) -> bool:
+    return isinstance(tensor, FakeTensor) and tensor.constant is None
+
+
+def _frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _caller() -> FrameType:
+    return next(
+        frame
+        for frame in _frames(sys._getframe())
+        if frame.f_code.co_name not in _PLUMBING
+        and not frame.f_globals.get("__name__", "").startswith(__package__)
+    )
+
+
+@lru_cache(maxsize=256)
+def _flow(code: CodeType) -> tuple[Flow, list[int]]:
+    offsets = [i.offset for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
+    return Flow(cleaned_instructions(code, safe=True)), offsets
+
+
+def _position(frame: FrameType) -> tuple[Flow, int]:
+    flow, offsets = _flow(frame.f_code)
+    return flow, sum(offset <= frame.f_lasti for offset in offsets) - 1
+
+
+def _branch_ahead(frame: FrameType, after_call: bool = False) -> int | None:
+    flow, at = _position(frame)
+    at = flow.settle(at, also=["TO_BOOL", *(["PRECALL", "CALL", "CALL_KW"] * after_call)])
+    return at if is_branch(flow.instructions[at].opname) else None
+
+
+def _open_detours() -> list[_Detour]:
+    detours = export.detours if (export := _export.get()) else []
+    if detours:
+        running = set(_frames(sys._getframe()))
+        detours[:] = [
+            d for d in detours if d.frame in running and _position(d.frame)[1] in d.positions
+        ]
+    return detours
+
+
+def _decide(condition: Any) -> bool | None:
+    """Which way the caller's branch should go, or None if it is more than a check."""
+    frame = _caller()
+    flow, at = _position(frame)[0], _branch_ahead(frame)
+    if at is None or (export := _export.get()) is None:
+        return None
+    export.owed = [arm for arm in export.owed if not (arm[0] is frame and at in arm[1])]
+    starts = flow.arms(at)
+    raising = {value: arm for value, start in starts.items() if (arm := flow.raising_arm(start))}
+
+    def truth(want: bool) -> torch.Tensor:
+        tensor = condition if torch.is_tensor(condition) else torch.scalar_tensor(condition)
+        return tensor if want else torch.logical_not(tensor)
+
+    if len(raising) == 1:
+        ((fails_if, positions),) = raising.items()
+        arm, make = Arm(frame.f_code, flow, positions), StandIns(trust_numbers=True)
+        values = {name: make.object(frame.f_locals.get(name)) for name in arm.locals + arm.cells}
+        outline = make.outline(
+            lambda: arm.run(values, make.scope(frame.f_globals)),
+            arm.only_error_class(frame.f_globals),
+        )
+        if _may_catch(frame, outline.type):
+            return None
+        holds = truth(not fails_if)
+        for detour in _open_detours():
+            holds = torch.logical_or(holds, detour.skipped)
+        torch._assert_async(holds, outline.message)
+        return not fails_if
+    if raising or flow.keeps_value(at) or (join := flow.join(at)) is None:
+        return None
+    # Only one arm can run. The one that comes first leads on to the other, or to an error.
+    arms = {value: flow.settle(start, also=["POP_TOP"]) for value, start in starts.items()}
+    taken = min(arms, key=lambda value: (flow.place(arms[value]) == join, arms[value]))
+    other, skipped = flow.place(arms[not taken]), truth(not taken)
+    for detour in _open_detours():
+        skipped = torch.logical_and(skipped, torch.logical_not(detour.skipped))
+    passed_over = flow.between(arms[not taken], join)
+    export.detours.append(_Detour(frame, flow.between(starts[taken], join) - passed_over, skipped))
+    if other != join:
+        export.owed.append((frame, passed_over, f"{frame.f_code.co_filename}:{frame.f_lineno}"))
+    return taken
+
+
+def _may_catch(innermost: FrameType, raised: type[BaseException] | None) -> bool:
+    for frame in _frames(innermost):
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith("torch.export"):
+            return False
+        if not module.startswith("torch."):
+            flow, at = _position(frame)
+            starts = handlers(flow, flow.instructions[at])
+            if any(catches(flow, frame.f_globals, start, (raised,)) for start in starts):
+                return True
+    return False

@@ -1,0 +1,203 @@
+"""Where `inductor_checked` looks for NaN and infinity: the results, and the ops on the way to them.
+
+This runs just before lowering, so that every pattern has had its chance to match.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ..._conditions import packet
+from ..._origins import KINDS
+from ..._selection import Selection, selected
+from ..._site import Site, op_name
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+RESULTS = "result_count"
+"""In a forward graph's output's `meta`: how many outputs are not just saved for backward."""
+_INPUTS = "checked_inputs"
+
+_COPIES = {aten.cat, aten.clone, aten.copy, aten.embedding, aten.gather, aten.index, aten.neg}
+_COPIES |= {aten.abs, aten.reshape, aten.repeat, aten.constant_pad_nd, prims.rev, aten.copy_}
+_COPIES |= {aten.full, aten.scalar_tensor, aten.empty, aten.empty_strided, aten.empty_permuted}
+_COPIES |= {aten.slice_scatter, aten.select_scatter, aten._unsafe_view, aten._unsafe_index}
+# These give a NaN exactly where they are given one.
+_KEEP_NAN = {aten.exp, aten.tanh, aten.sigmoid, aten.relu, aten.erf, aten.reciprocal, aten.amax}
+_KEEP_NAN |= {
+    aten.maximum,
+    aten.minimum,
+    aten.clamp_min,
+    aten.clamp_max,
+    prims.convert_element_type,
+}
+
+
+def note_inputs(gm: GraphModule, static: Iterable[int], is_backward: bool) -> None:
+    """Static inputs are parameters and buffers, or in backward what forward saved."""
+    gm.meta[_INPUTS] = set(static), is_backward
+
+
+class Watches:
+    """For each watched node, the number of its watch of each kind. `sites` describes them."""
+
+    def __init__(self, gm: GraphModule, selection: Selection) -> None:
+        self.kinds = [kind for kind in KINDS if kind in selection.checks]
+        self.sites: list[Site] = []
+        self.numbers: dict[Node, dict[str, int]] = {}
+        self.results: list[tuple[Node, Node]] = []
+        """Each value that must be clean, and the node before which it must be known to be."""
+        self._selection = selection
+        self._static, is_backward = gm.meta[_INPUTS]
+        self._phase = " in backward" if is_backward else ""
+        self._sources: dict[Node, frozenset[int]] = {}
+
+        nodes = list(gm.graph.nodes)
+        self.results = list(dict.fromkeys(self._find_results(nodes)))
+        wanted = self._worth_watching(nodes)
+        for position, node in enumerate(nodes):
+            sources = frozenset().union(*(self._sources[x] for x in node.all_input_nodes))
+            if node in wanted and (sites := self._describe(node, position, sources)):
+                self.numbers[node] = {kind: len(self.sites) + n for n, kind in enumerate(sites)}
+                self.sites += sites.values()
+                sources = frozenset(self.numbers[node].values())
+            self._sources[node] = sources if _may_be_nan(node.meta.get("val")) else frozenset()
+
+    @classmethod
+    def of(cls, gm: GraphModule) -> Watches | None:
+        selection = selected.get()
+        if selection is None or _INPUTS not in gm.meta or KINDS.keys().isdisjoint(selection.checks):
+            return None
+        return cls(gm, selection)
+
+    def result_site(self, node: Node) -> Site:
+        what = " or ".join(KINDS[kind][0] for kind in self.kinds)
+        message = f"a result holds {what}{self._phase}"
+        return Site.from_meta(node.meta, (message,), sources=tuple(sorted(self._sources[node])))
+
+    def _covers(self, node: Node) -> bool:
+        return node.op == "call_function" and self._selection.covers(node.meta)
+
+    def _find_results(self, nodes: list[Node]) -> Iterator[tuple[Node, Node]]:
+        everywhere = self._selection.modules is None
+        for node in nodes:
+            for value, before in _published(node):
+                is_saved = self._phase and _base(value).op == "placeholder"
+                if _is_float(value) and not is_saved and (everywhere or self._covers(value)):
+                    yield value, before
+            if not everywhere and node.op == "call_function" and not self._covers(node):
+                leaving = (x for x in node.all_input_nodes if _is_float(x) and self._covers(x))
+                yield from ((value, node) for value in leaving)
+
+    def _worth_watching(self, nodes: list[Node]) -> set[Node]:
+        """Ops that lead to a result. Of those that one op was decomposed into, only the last."""
+        readers: dict[Node, set[Any]] = {value: {None} for value, _ in self.results}
+        wanted = set()
+        for node in reversed(nodes):
+            if (later := readers.get(node)) is None or not _may_be_nan(node.meta.get("val")):
+                continue
+            is_outside = not self._covers(node)
+            if is_outside or (_is_float(node) and not self._is_transparent(node)):
+                written_as = (
+                    node.meta.get("stack_trace"),
+                    node.meta.get("original_aten"),
+                    node.meta.get("seq_nr"),
+                )
+                if _is_float(node) and (is_outside or later != {written_as}):
+                    wanted.add(node)
+                later = {written_as}
+            for operand in () if is_outside else node.all_input_nodes:
+                readers.setdefault(operand, set()).update(later)
+        return wanted
+
+    def _is_transparent(self, node: Node) -> bool:
+        """Whether the op neither makes a NaN nor, but for selecting elements, discards one."""
+        op: Any = node.target
+        if packet(node) in _COPIES or getattr(op, "is_view", False):
+            return True
+        if op.__name__ == "getitem":
+            whole: Any = node.args[0]
+            return getattr(whole.target, "is_view", False)
+        if "inf" in self.kinds:
+            return False
+        number = node.args[1] if len(node.args) == 2 and type(node.args[1]) in (int, float) else 0
+        is_ordinary = 1e-30 < abs(number) < 1e30  # type: ignore[arg-type]
+        if packet(node) is aten.pow:
+            return is_ordinary and number == int(number)  # type: ignore[arg-type]
+        return packet(node) in _KEEP_NAN or (
+            is_ordinary and packet(node) in (aten.add, aten.sub, aten.mul, aten.div)
+        )
+
+    def _describe(self, node: Node, position: int, sources: frozenset[int]) -> dict[str, Site]:
+        if node.op == "call_function":
+            producer: Any = node.args[0] if node.target.__name__ == "getitem" else node  # type: ignore[union-attr]
+            text = f"{op_name(producer.meta, producer.target)} produced {{}}{self._phase}"
+            if not self._covers(node):
+                text = f"the result of {op_name(producer.meta, producer.target)} holds {{}}{self._phase}"
+            site = Site.from_meta(node.meta | producer.meta, (), sources=tuple(sorted(sources)))
+        elif node.op == "get_attr":
+            text, site = "a constant holds {}", Site(())
+        elif self._phase and "tangents" not in node.name:
+            return {}
+        else:
+            text = "the gradient that backward was given holds {}"
+            text, site = text if self._phase else f"input {self._name(node)} holds {{}}", Site(())
+        is_parameter = node.op == "placeholder" and position in self._static and not self._phase
+        return {
+            kind: replace(
+                site,
+                args=(text.replace("{}", KINDS[kind][0]),),
+                parameter=(position, kind) if is_parameter else None,
+            )
+            for kind in self.kinds
+        }
+
+    def _name(self, node: Node) -> str:
+        description = node.meta.get("desc")
+        while hasattr(description, "base"):  # A part of a DTensor, say.
+            description = description.base  # type: ignore[union-attr]
+        position = getattr(description, "idx", None)
+        names = self._selection.inputs
+        return (
+            f"`{names[position]}`" if position is not None and position < len(names) else node.name
+        )
+
+
+def _published(node: Node) -> Iterator[tuple[Node, Node]]:
+    """The values that the node hands to the caller, by returning them or writing an input."""
+    args: Any = node.args
+    if node.op == "output":
+        returned = args[0][: node.meta.get(RESULTS)]
+        yield from ((value, node) for value in returned if isinstance(value, Node))
+    elif (schema := getattr(node.target, "_schema", None)) and schema.is_mutable and args:
+        written = [
+            x for x in (args[0] if isinstance(args[0], list) else args[:1]) if isinstance(x, Node)
+        ]
+        if not any(_base(x).op == "placeholder" for x in written):
+            return
+        if schema.name.startswith(("aten::copy_", "aten::index_put", "aten::scatter")):
+            yield from ((x, node) for x in args[1:] if isinstance(x, Node))
+        else:
+            yield from ((x, node.next) for x in written)
+
+
+def _base(node: Any) -> Node:
+    while getattr(node.target, "is_view", False):
+        node = node.args[0]
+    return node
+
+
+def _is_float(node: Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.itemsize > 1
+
+
+def _may_be_nan(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return any(map(_may_be_nan, value))
+    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())

@@ -1,0 +1,39 @@
+"""Have every rank of a process group raise the same error."""
+
+from __future__ import annotations
+
+import pickle
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ._error import DeviceAssertionError
+
+
+def agree(error: BaseException | None, group: Any) -> BaseException | None:
+    """The error of the lowest rank that has one. If none has, this is one all-reduce of one word."""
+    on_cpu = "gloo" in dist.get_backend(group) or not torch.accelerator.is_available()
+    device = torch.device("cpu") if on_cpu else torch.accelerator.current_accelerator()
+    rank, nobody = dist.get_rank(), dist.get_world_size()
+    lowest = torch.tensor(nobody if error is None else rank, device=device)
+    dist.all_reduce(lowest, dist.ReduceOp.MIN, group)
+    if (source := int(lowest)) == nobody:
+        return None
+    message = [_portable(error) if error is not None and rank == source else None]
+    dist.broadcast_object_list(message, source, group, device)
+    return error if rank == source else message[0]
+
+
+def _portable(error: BaseException) -> BaseException:
+    """An exception whose class has a constructor of its own may not come back from a pickle."""
+    try:
+        copy = pickle.loads(pickle.dumps(error))
+        if str(copy) == str(error):
+            return copy
+    except Exception:
+        pass
+    plain = DeviceAssertionError(str(error))
+    shared = ("filename", "lineno", "module", "annotation", "index", "rank", "__notes__")
+    vars(plain).update((name, vars(error)[name]) for name in shared if name in vars(error))
+    return plain

@@ -1,0 +1,138 @@
+"""Two gloo processes on loopback."""
+
+import json
+
+import pytest
+import torch
+
+SCRIPT = """
+import datetime, json, sys
+import torch, torch.distributed as dist
+from inductor_device_assert import check, deferred
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(8, 4), nn.Linear(4, 2)
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, ids):
+        y = self.head(self.embed(ids))
+        self.seen += y.detach().sum()
+        return y.sum()
+
+
+def outcome(function):
+    try:
+        function()
+    except Exception as error:
+        return [type(error).__name__, str(error), *(getattr(error, n, "?") for n in ("rank", "index"))]
+
+
+def train(wrap, rank):
+    torch.manual_seed(0)
+    model = wrap(Net())
+    compiled = torch.compile(model, backend="inductor_checked")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def state():
+        return [getattr(p, "_local_tensor", p).tolist() for p in model.parameters()]
+
+    def steps(*last_ids):
+        with deferred(group=dist.group.WORLD):
+            for last in last_ids:
+                compiled(torch.tensor([1, last])).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+    clean, before = outcome(lambda: steps(2, 3)), state()
+    failed, intact = outcome(lambda: steps(99 if rank else 2, 3)), state() == before
+    optimizer.zero_grad()
+    return clean, failed, intact, outcome(lambda: steps(2))
+
+
+def sharded(rank, mesh):
+    @torch.compile(fullgraph=True)
+    def program(x, total):
+        assert (x > 0).all(), "not positive"
+        check(x < 9, "{x} is too large", x=x)
+        total.add_(x.sum().full_tensor())
+
+    def run(last):
+        x, total = distribute_tensor(torch.tensor([1.0, 2, 3, last]), mesh, [Shard(0)]), torch.zeros(())
+        def block():
+            with deferred(group=mesh.get_group()):
+                program(x, total)
+        return outcome(block), total.item()
+
+    return run(4), run(-4), run(10)
+
+
+def collectives(rank):
+    @torch.compile(fullgraph=True)
+    def program(x):
+        if (x < 0).any():
+            raise ValueError(f"rank {rank} has {x.min()}")
+
+    def block(value):
+        with deferred(group=dist.group.WORLD):
+            for _ in range(3):
+                program(torch.tensor([value]))
+
+    block(1)
+    with torch.profiler.profile() as profile:
+        block(1)
+    count = sum(event.name.startswith("c10d::") for event in profile.events())
+    return count, outcome(lambda: block(-1 - rank)), outcome(lambda: program(torch.tensor([-rank])))
+
+
+def main(rank, folder):
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=240)
+    dist.init_process_group("gloo", f"file://{folder}/store", timeout, 2, rank)
+    mesh = init_device_mesh("cpu", (2,))
+    results = {
+        "ddp": train(nn.parallel.DistributedDataParallel, rank),
+        "fsdp": train(lambda net: fully_shard(net, mesh=mesh), rank),
+        "dtensor": sharded(rank, mesh),
+        "plain": collectives(rank),
+    }
+    with open(f"{folder}/{rank}.json", "w") as file:
+        json.dump(results, file)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(main, (sys.argv[1],), nprocs=2)
+"""
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+def test_every_rank_raises_the_same_error_and_none_hangs(python, tmp_path):
+    python(SCRIPT, tmp_path, GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
+    ours = "DeviceAssertionError"
+    bad_id = [ours, "index 99 is out of range for embedding, whose size is 8", 1, [1]]
+    for results in ranks:
+        assert results["ddp"] == results["fsdp"] == [None, bad_id, True, None]
+        passed, negative, large = (error for error, _ in results["dtensor"])
+        assert (passed, negative[:2]) == (None, [ours, "not positive"])
+        assert large == [ours, "10.0 is too large", 1, [1]]
+        assert results["plain"][:2] == [1, ["ValueError", "rank 0 has -1", 0, [0]]]
+    assert ranks[0]["dtensor"][1][0] == ranks[1]["dtensor"][1][0]
+    assert [total for _, total in ranks[1]["dtensor"]] == [10, 0, 0]
+    assert [results["plain"][2] for results in ranks] == [
+        None,
+        ["ValueError", "rank 1 has -1", 1, [0]],
+    ]
+
+
+def test_a_group_must_be_a_process_group():
+    from inductor_device_assert import deferred
+
+    with pytest.raises(TypeError, match="takes a ProcessGroup"), deferred(group=True):
+        pass
