@@ -66,6 +66,17 @@ def conv_block():
     return [nn.Conv2d(3, 4, 3), norm, nn.ReLU(inplace=True), nn.Conv2d(4, 4, 3)]
 
 
+def wide_block():
+    """Large enough for cuDNN to use TF32."""
+    return [nn.Conv2d(64, 128, 3), nn.ReLU(), nn.Conv2d(128, 128, 3), nn.AdaptiveAvgPool2d(1)]
+
+
+def tiny_filter():
+    conv = nn.Conv2d(3, 4, 3, bias=False)
+    conv.weight.data[0] *= 1e-6
+    return [conv, nn.ReLU()]
+
+
 def encoder():
     return [nn.TransformerEncoderLayer(64, 4, 256, activation="gelu", batch_first=True)]
 
@@ -100,6 +111,14 @@ def autocast_block(m, x):
     with torch.autocast(x.device.type, torch.bfloat16):
         x = m[1](m[0](x).sigmoid())
     return x.float().exp()
+
+
+def nested_blocks(m, x):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        y = m[0](x).softmax(-1)
+        with torch.autocast(x.device.type, enabled=False):
+            z = m[1](x)
+        return y + z
 
 
 def filled_in_parts(m, x):
@@ -283,6 +302,9 @@ case(
     linears(2),
     on="xnnpack",
 )
+case("wide_convolutions", in_turn, wide_block, lambda: (randn(4, 64, 16, 16),))
+case("random_fill", lambda m, x: torch.empty_like(x).normal_() * x, never=ET)
+case("nested_blocks", torch.no_grad()(nested_blocks), linears(2), never=ET)
 case("empty_tensor", lambda m, x: torch.cat([x[:0].sin(), x]))
 case("complex", lambda m, x: torch.fft.rfft(x).abs(), never=ET)
 case(
@@ -452,6 +474,23 @@ case(
     lambda m, x: (x.sin() - x.cos()).exp(),
     blame="sub",
     edit=lambda module, nodes: setattr(nodes["sub"], "args", nodes["sub"].args[::-1]),
+)
+case(
+    "one_filter_of_many",
+    in_turn,
+    wide_block,
+    lambda: (randn(4, 64, 16, 16),),
+    scale("layers.2.weight"),
+    "conv2d_1",
+)
+case("tiny_filter", in_turn, tiny_filter, image, scale("layers.0.weight"), "conv2d")
+case(
+    "nan_that_later_ops_swallow",
+    lambda m, x: m[0](x.abs()).relu().amax(1),
+    linears(1),
+    edit=swap("abs_1", aten.sqrt.default),
+    blame="abs_1",
+    on="xnnpack",
 )
 case("dropped_op", chain, linears(3), edit=remove("tanh"), blame="tanh")
 case(

@@ -2,6 +2,7 @@ import copy
 import math
 import random
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -54,7 +55,7 @@ def test_a_fault_in_a_branch_is_named(net, rewritten):
 
     model = net(lambda m, x: torch.cond(x.sum() > 99, lambda v: -v, lambda v: v.cos().exp(), (x,)))
     (row,) = compare(model, (X,), rewritten(model, (X,), edit), "eager").culprits
-    assert row.op == "aten.cos.default"
+    assert row.op == "aten.cos.default" and row.source.startswith(str(Path(__file__).parent))
     assert "in the branch taken, cos is wrong" in row.detail
 
 
@@ -63,6 +64,59 @@ def test_a_candidate_written_apart_is_paired_by_its_structure(net):
     candidate = net(lambda m, x: (x.sin() + 2).cos() + 3)
     report = compare(reference, (X,), candidate, "eager")
     assert [row.nodes for row in report.culprits] == [("add", "sin")]
+
+
+@pytest.mark.parametrize("budget", [1 << 30, 4000])
+def test_a_rewrite_may_change_the_layout_of_many_values(net, budget):
+    def steps(x):
+        return x.sin().exp().cos().sin().tanh().abs().sqrt().neg()
+
+    reference, args = net(lambda m, x: steps(x).sum(0) * 2), (torch.randn(8, 8),)
+    candidate = net(lambda m, x: steps(x.t()).sum(1) * 2)
+    assert not compare(reference, args, candidate, "eager", memory_budget=budget).culprits
+
+
+def test_fused_projections_keep_their_own_rows(net):
+    def attend(q, k, v):
+        return (q @ k.t()).softmax(-1) @ v
+
+    reference = net(
+        lambda m, x: attend(*(f(x) for f in m)), *(torch.nn.Linear(8, 8) for _ in "qkv")
+    )
+    fused = net(lambda m, x: attend(*m[0](x).chunk(3, -1)), torch.nn.Linear(8, 24))
+    for name, parameter in fused.layers[0].named_parameters():
+        parameter.data = torch.cat([getattr(layer, name).data for layer in reference.layers])
+    fused.layers[0].weight.data[9] *= 1.01
+    assert [row.module for row in compare(reference, (X,), fused, "eager").culprits] == ["layers.1"]
+
+
+def test_one_hidden_op_behind_two_wrong_values_is_one_culprit():
+    other = export(torch.nn.GRU(8, 8), (X,)).run_decompositions()
+    (row,) = compare(torch.nn.GRU(8, 8), (X,), other, "eager").culprits
+    assert row.op == "aten.gru.input"
+
+
+def test_an_op_that_only_writes_is_named(net):
+    @torch.library.custom_op("match_tests::accumulate", mutates_args=["total"])
+    def accumulate(total: torch.Tensor, term: torch.Tensor) -> None:
+        total.add_(term)
+
+    def model(k):
+        return net(lambda m, x: (total := x.sin(), accumulate(total, x * k), total.exp())[2])
+
+    report = compare(model(1), (X,), model(2), "eager")
+    assert [row.nodes for row in report.culprits] == [("mul",)]
+    assert report.rows[-1].nodes == ("accumulate", "exp")
+
+
+def test_fake_quantization_is_ranked(net):
+    def fake(x):
+        return torch.fake_quantize_per_tensor_affine(x, 0.03, 0, -128, 127)
+
+    layers = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+    reference = net(lambda m, x: m[1](m[0](x)), *layers)
+    report = compare(reference, (X,), net(lambda m, x: fake(m[1](fake(m[0](x)))), *layers), "eager")
+    assert not report.culprits and [20 < row.sqnr < 50 for row in report.rows] == [True, True]
 
 
 def test_a_half_candidate_gets_the_tolerance_of_its_dtype(chain):
@@ -165,6 +219,7 @@ def test_a_value_that_the_backend_cannot_return_joins_the_next_row(net):
 
     report = compare(net(lambda m, x: x.sin().where(x > 0, x.cos()).exp()), (X,), backend=backend)
     assert [row.nodes for row in report.rows] == [("sin",), ("cos",), ("gt", "where"), ("exp",)]
+    assert "gt shares a row" in report.notes[0] and "no bool outputs" in report.notes[0]
 
 
 def test_the_budget_bounds_what_is_held(net):

@@ -33,7 +33,7 @@ def open_blocks(module: GraphModule) -> tuple[dict[Node, Node], list[Node]]:
 
 def _inline(module: GraphModule, block: Node) -> dict[Node, Node]:
     graph, at, before = module.graph, _BODY[_ops.name(block)], block.prev
-    (body,) = _ops.bodies(block)
+    (body,), holder = _ops.bodies(block), leaves(block.args[at])[0]
     operands = leaves(list(block.args[at + 1 :]))
     inner = dict(zip(body.graph.find_nodes(op="placeholder"), operands, strict=True))
     taken = {node.name for node in graph.nodes if node is not block and node not in block.users}
@@ -44,7 +44,7 @@ def _inline(module: GraphModule, block: Node) -> dict[Node, Node]:
             inner[old].name = old.name
     for node in _between(before, block):
         if node.op == "get_attr":
-            path = f"{block.name}_{node.target}"
+            path = f"{holder.target}_{node.target}"
             setattr(module, path, getattr(body, str(node.target)))
             node.target = path
     stands_for = {}

@@ -4,37 +4,17 @@ from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from . import _ops
-from ._model import Model
+from ._hooks.programs import leaves
+from ._model import Model, copy_module
 from ._replay import replay
-
-
-class _Branch(torch.nn.Module):
-    """A branch that holds the weights among its operands, and takes the others as inputs."""
-
-    def __init__(self, model: Model, cond: Node, taken: int) -> None:
-        super().__init__()
-        self.body = _ops.bodies(cond)[taken]
-        self.operands: list[Node] = list(cond.args[3])  # type: ignore[arg-type]
-        self.inputs = []
-        for node in self.operands:
-            if node in model.specs and model.specs[node].kind != InputKind.USER_INPUT:
-                self.register_buffer(node.name, model.values[node].detach())
-            else:
-                self.inputs.append(node)
-
-    def forward(self, *inputs: Any) -> Any:
-        given = dict(zip(self.inputs, inputs, strict=True))
-        return self.body(
-            *(given[n] if n in given else getattr(self, n.name) for n in self.operands)
-        )
 
 
 def taken_branch(
     reference: Model, ours: Node, candidate: Model, theirs: Node
-) -> tuple[torch.nn.Module, tuple[Any, ...], torch.nn.Module | None]:
+) -> tuple[GraphModule, tuple[Any, ...], GraphModule | None]:
     """The reference's branch, its inputs, and the candidate's branch, as `compare` takes them."""
     reads = [node for node in ours.all_input_nodes if node.op != "get_attr"]
     values = {
@@ -43,6 +23,23 @@ def taken_branch(
     }
     predicate = ours.args[0]
     taken = 0 if (values[predicate] if isinstance(predicate, Node) else predicate) else 1
-    branch = _Branch(reference, ours, taken)
-    other = None if candidate is reference else _Branch(candidate, theirs, taken)
-    return branch, tuple(values[node] for node in branch.inputs), other
+    branch, inputs = _branch(reference, ours, taken)
+    other = None if candidate is reference else _branch(candidate, theirs, taken)[0]
+    return branch, tuple(values.get(node, node) for node in inputs), other
+
+
+def _branch(model: Model, cond: Node, taken: int) -> tuple[GraphModule, list[Any]]:
+    """A branch that holds the weights among its operands, and the operands that are left."""
+    body, inputs = copy_module(_ops.bodies(cond)[taken])[0], []
+    placeholders = body.graph.find_nodes(op="placeholder")
+    for node, operand in zip(placeholders, leaves(list(cond.args[3:])), strict=True):
+        if operand in model.specs and model.specs[operand].kind != InputKind.USER_INPUT:
+            body.register_buffer(node.name, model.values[operand].detach())
+            with body.graph.inserting_after(placeholders[-1]):
+                node.replace_all_uses_with(body.graph.get_attr(node.name))
+        else:
+            inputs.append((node, operand))
+    for node in set(placeholders) - {node for node, _ in inputs}:
+        body.graph.erase_node(node)
+    body.recompile()
+    return body, [operand for _, operand in inputs]

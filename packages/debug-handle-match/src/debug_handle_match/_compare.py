@@ -80,12 +80,12 @@ def compare(
             theirs.bind(args, kwargs, cast=True)
         probe = Probe(ours, theirs, runner, limits, memory_budget, bar)
         bar.set_description("lowering with values exposed")
-        verdicts, notes = probe.examine(list(probe.pairs)), []
+        verdicts = probe.examine_all()
         bar.set_description("lowering untouched")
         if not any(v.wrong for v in verdicts.values()) and (hidden := hidden_fault(probe)):
             covered = {node for verdict in hidden.values() for node in verdict.nodes}
             verdicts = {n: v for n, v in verdicts.items() if n not in covered} | hidden
-            notes = [_HIDDEN]
+            probe.notes.insert(0, _HIDDEN)
     for node, verdict in verdicts.items():
         conds = [_ops.producer(n) for n in (node, probe.pairs[node])]
         if verdict.wrong and all(_ops.name(cond) == "cond" for cond in conds):
@@ -96,7 +96,7 @@ def compare(
                 verdict.inside = next(iter(inner.culprits), None)
     name = getattr(runner, "__name__", type(runner).__name__)
     return report(
-        ours, backend if isinstance(backend, str) else name, verdicts, probe.reasons, notes
+        ours, backend if isinstance(backend, str) else name, verdicts, probe.reasons, probe.notes
     )
 
 

@@ -1,5 +1,6 @@
 """`compare_dump`: judge the values that a device logged."""
 
+import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from ._hooks.programs import nest
 from ._judge import Judge
 from ._match import Sketch, sketch
 from ._model import Model, inputs
+from ._reconcile import reconcile
 from ._replay import replay, survey
 from ._report import Report
 from ._rows import report
@@ -80,7 +82,7 @@ def compare_dump(
     _origin.check_shapes(reference, seen)
     declared = {ours[n]: n.meta["val"].dtype for n in values if n in ours and _ops.is_tensor(n)}
     judge = Judge(reference, limits, declared)
-    verdicts = judge.reconcile(seen, judge(seen, seen), keep=reference.outputs)
+    verdicts = reconcile(judge(seen, seen), functools.partial(judge, seen), keep=reference.outputs)
     if check_origin:
         _origin.check_values(reference, events, seen, verdicts)
     return report(reference, "the device", verdicts, unexposable(reference), [], tuple(strays))

@@ -28,10 +28,9 @@ def unexposable(model: Model) -> dict[Node, str]:
     """The tensors that must stay inside the model, each with the reason."""
     live, reasons = model.live(), {}
     for node in reversed(model.graph.nodes):
-        base = model.memory.base[node]
         if node not in live:
             reasons[node] = "no output depends on it"
-        elif _ops.is_uninitialized(base):
+        elif _undefined(node, model):
             reasons[node] = "it may hold uninitialized memory"
         elif node in model.casts:
             reasons[node] = "autocast implies it"
@@ -80,16 +79,26 @@ def run(model: Model, backend: Backend, exposed: Collection[Node]) -> dict[Node,
 
 def _tap(node: Node, overwritten: bool) -> Node:
     with node.graph.inserting_after(node):
-        if overwritten:
-            return clone(node, f"{node.name}_exposed")
         # A delegate takes in the dequantize before each quantized op, so it needs a twin.
-        return node.graph.node_copy(node) if _ops.dequantizes(node) else node
+        if _ops.dequantizes(node):
+            return node.graph.node_copy(node)
+        return clone(node, f"{node.name}_exposed") if overwritten else node
 
 
 def _renamed(spec: OutputSpec, result: Any) -> OutputSpec:
     if not isinstance(result, Node):
         return spec
     return dataclasses.replace(spec, arg=dataclasses.replace(spec.arg, name=result.name))
+
+
+def _undefined(node: Node, model: Model) -> bool:
+    """Whether `node` shows memory from `empty` that it is not known to have filled."""
+    step = node if _ops.is_uninitialized(model.memory.base[node]) else None
+    while step and not (_ops.name(step) in ("copy", "fill", "zero") or _ops.is_random(step)):
+        if _ops.is_uninitialized(step):
+            return True
+        step = _ops.aliased(step)
+    return False
 
 
 def _is_weight(node: Node, model: Model) -> bool:
@@ -107,7 +116,7 @@ def _inside_quantized_op(node: Node) -> bool:
     if _ops.quantizes(_ops.producer(node)):
         return True
     if _ops.dequantizes(node):  # A scale that is computed at run time belongs to the next op.
-        return len(node.all_input_nodes) > 1
+        return any(read.op != "placeholder" for read in node.all_input_nodes[1:])
     if len(node.users) == 1 and _ops.name(user := next(iter(node.users))) in _ACTIVATIONS:
         node = user
     return bool(node.users) and all(

@@ -1,7 +1,7 @@
 """Decide, for each value that the runtime showed, whether its own ops computed it rightly."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,8 +16,6 @@ from ._report import Row
 from ._tolerance import Limits, Tolerance
 
 _TRIALS = 8
-#: How many values apart two errors may be and still be tried as one region.
-_REACH = 5
 
 
 @dataclass
@@ -60,16 +58,17 @@ class Judge:
     quantized: Collection[Node] = field(default_factory=set)
 
     def __call__(
-        self, seen: Mapping[Node, Any], targets: Collection[Node], *, inherited: bool = True
+        self, seen: Mapping[Node, Any], targets: Collection[Node], hidden: Container[Node] = ()
     ) -> dict[Node, Verdict]:
-        """Judge `targets`, given all that was `seen` of one run of the runtime."""
+        """Judge `targets`, given all that was `seen` of one run of the runtime but is not `hidden`."""
         model = self.model
-        errors = self._inherited(seen, targets) if inherited else {}
-        known = {node: value for node, value in seen.items() if _fits(model, node, value)}
+        errors = self._inherited(seen, targets)
+        known = {n: v for n, v in seen.items() if n not in hidden and _fits(model, n, v)}
         verdicts = {n: Verdict(*region(model, n, known), errors.get(n, 0.0)) for n in targets}
         suspects = {}
         for node, ours, indexed in replay(model, targets, known):
-            if suspect := self._measure(verdicts[node], seen, ours, indexed):
+            spoiled = any(errors.get(read) == math.inf for read in verdicts[node].reads)
+            if suspect := self._measure(verdicts[node], seen, ours, indexed, spoiled):
                 suspects[node] = suspect
         for trial in range(_TRIALS):
             if suspects:
@@ -78,30 +77,6 @@ class Judge:
                 suspects = {n: s for n, s in suspects.items() if _outliers(s).any()}
         for node, suspect in suspects.items():
             _convict(verdicts[node], suspect.got, suspect.want, _outliers(suspect))
-        return verdicts
-
-    def reconcile(
-        self, seen: Mapping[Node, Any], verdicts: dict[Node, Verdict], keep: Collection[Node]
-    ) -> dict[Node, Verdict]:
-        """Merge wrong values into a later one, where together they are right.
-
-        A rewrite may change what a value means, say by moving a scale from one layer to the next.
-        Both layers then look wrong, and the region that holds both does not.
-        """
-        seen, verdicts = dict(seen), dict(verdicts)
-        for last in [node for node, verdict in verdicts.items() if verdict.wrong]:
-            between = _since_wrong(last, verdicts, _REACH) - {last, *keep}
-            if last not in verdicts or not verdicts[last].wrong or not between:
-                continue
-            fewer = {node: value for node, value in seen.items() if node not in between}
-            readers = [
-                n for n, v in verdicts.items() if n in fewer and between.intersection(v.reads)
-            ]
-            again = self(fewer, readers, inherited=False)
-            if not any(verdict.wrong or verdict.skipped for verdict in again.values()):
-                for node, verdict in again.items():
-                    verdict.error = verdicts[node].error
-                seen, verdicts = fewer, {n: v for n, v in verdicts.items() if n in fewer} | again
         return verdicts
 
     def _inherited(self, seen: Mapping[Node, Any], targets: Collection[Node]) -> dict[Node, float]:
@@ -113,8 +88,9 @@ class Judge:
         }
 
     def _measure(
-        self, verdict: Verdict, seen: Mapping[Node, Any], ours: Any, indexed: Any
+        self, verdict: Verdict, seen: Mapping[Node, Any], ours: Any, indexed: Any, spoiled: bool
     ) -> _Suspect | None:
+        """`spoiled` says that an earlier fault has put a NaN or an infinity in an input."""
         node = verdict.nodes[-1]
         theirs = seen[node]
         if isinstance(ours, Failure):
@@ -139,6 +115,8 @@ class Judge:
                 return None
         want = numbers(ours)
         got = numbers(theirs, like=want)
+        if spoiled:  # Kernels differ in what they make of those, and that is not the fault.
+            got = got.where(got.isfinite() & want.isfinite(), want)
         gap = difference(got, want)
         if exact and isinstance(ours, torch.Tensor) and ours.dtype == torch.int64:
             gap = torch.maximum(gap, theirs.to(ours.device) != ours)  # float64 drops digits
@@ -209,15 +187,6 @@ class Judge:
                 torch.maximum(
                     suspect.noise, moved.where(moved < math.inf, math.nan), out=suspect.noise
                 )
-
-
-def _since_wrong(node: Node, verdicts: Mapping[Node, Verdict], steps: int) -> set[Node]:
-    """The values on the paths, of at most `steps` steps, that lead from a wrong one to `node`."""
-    found: set[Node] = set()
-    for read in verdicts[node].reads if steps and node in verdicts else ():
-        if read in verdicts:
-            found |= {read} if verdicts[read].wrong else _since_wrong(read, verdicts, steps - 1)
-    return found | {node} if found else found
 
 
 def _outliers(suspect: _Suspect) -> torch.Tensor:

@@ -29,7 +29,9 @@ class Model:
         #: The nodes that autocast implies, and the program does not have.
         self.casts = set(casts)
         #: The names that a block's results have outside it.
-        self.aliases = {new: old.name for old, new in stands_for.items() if _ops.is_tensor(old)}
+        self.aliases = {
+            stands_for[n]: n.name for n in copies.values() if n in stands_for and _ops.is_tensor(n)
+        }
         placeholders = self.graph.find_nodes(op="placeholder")
         self.specs = dict(zip(placeholders, program.graph_signature.input_specs, strict=True))
         self.inputs = [n for n, spec in self.specs.items() if spec.kind == InputKind.USER_INPUT]

@@ -95,8 +95,8 @@ def is_uninitialized(node: Node) -> bool:
 
 
 def quantizes(node: Node) -> bool:
-    return name(node).startswith(("quantize_", "fake_quantize_", "choose_qparams"))
+    return name(node).startswith(("quantize_", "choose_qparams"))
 
 
 def dequantizes(node: Node) -> bool:
-    return name(node).startswith("dequantize_")
+    return name(node).startswith(("dequantize_", "fake_quantize_"))

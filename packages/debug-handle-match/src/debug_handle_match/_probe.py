@@ -1,6 +1,7 @@
 """Lower the candidate with chosen values exposed, as often as the memory budget requires."""
 
 import bisect
+import functools
 import gc
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from ._align import align
 from ._errors import BackendError
 from ._judge import Judge, Verdict
 from ._model import Model
+from ._reconcile import reconcile
 from ._replay import plan, region
 from ._tolerance import Limits
 from .backends import Backend
@@ -58,8 +60,10 @@ class Probe:
         self.pinned = dict.fromkeys([*self.outputs, *self.random, *self.state])
         declared = {n: c.meta["val"].dtype for n, c in self.pairs.items() if _ops.is_tensor(c)}
         self.judge = Judge(reference, limits, declared, self._quantized())
+        self.notes: list[str] = []
         #: The pinned values of the last lowering that exposed every value, if one did.
         self.checked: dict[Node, Any] = {}
+        self._whole: dict[Node, Any] = {}
 
     def run(self, nodes: Collection[Node] = (), backend: Backend | None = None) -> dict[Node, Any]:
         """One lowering, which gives the values of `nodes` and the pinned ones."""
@@ -78,6 +82,15 @@ class Probe:
         ends = zip(self.reference.outputs, as_is.outputs, strict=True)
         return {ours: values[theirs] for ours, theirs in ends if ours in self.pairs}
 
+    def examine_all(self) -> dict[Node, Verdict]:
+        verdicts = self.examine(list(self.pairs))
+        whole, self._whole = self._whole, {}
+        self.checked = {node: whole[node] for node in self.pinned if whole}
+        if self.candidate is self.reference:
+            return verdicts
+        rejudge = functools.partial(self.judge, whole) if whole else self.examine
+        return reconcile(verdicts, rejudge, keep=self.pinned)
+
     def examine(self, targets: list[Node], hidden: Collection[Node] = ()) -> dict[Node, Verdict]:
         """Judge `targets`, given every value that they read but the `hidden` ones."""
         verdicts: dict[Node, Verdict] = {}
@@ -91,12 +104,9 @@ class Probe:
                     raise
                 rest = [n for nodes, _ in batches[index:] for n in nodes if n in self.pairs]
                 return verdicts | self.examine(rest, hidden)
-            found = self.judge(seen, batch)
-            if self.candidate is not self.reference:
-                found = self.judge.reconcile(seen, found, keep=self.pinned)
-            verdicts |= found
+            verdicts |= self.judge(seen, batch, hidden)
             if len(batch) == len(self.pairs):
-                self.checked = {node: seen[node] for node in self.pinned}
+                self._whole = seen
             del seen
             if index + 1 < len(batches):
                 gc.collect()  # Graphs are cycles, and a backend's may hold the values still.
@@ -150,7 +160,7 @@ class Probe:
             )
             bad, dropped = nodes.pop(good), True
             del self.pairs[bad]
-            self.reasons[bad] = f"it can't be exposed: {error}"
+            self.notes.append(f"{bad.name} shares a row, since with it exposed {error}")
         return dropped
 
     def _quantized(self) -> set[Node]:

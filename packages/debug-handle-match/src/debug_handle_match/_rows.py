@@ -25,6 +25,7 @@ def report(
 ) -> Report:
     """`reasons` says why a node has no verdict. `strays` are the runtime's unpaired values."""
     groups, unmatched = defaultdict(list), []
+    blamed: dict[Node, Node] = {}
     for node in sorted(verdicts, key=model.order.__getitem__):
         verdict = verdicts[node]
         if verdict.skipped:
@@ -32,8 +33,13 @@ def report(
         else:
             # The results of one op share a row, and so do the copies of one dequantize.
             owner = node.all_input_nodes[0] if _ops.dequantizes(node) else _ops.producer(node)
+            if verdict.wrong:  # Wrong values that share a hidden op are likely one fault.
+                owner = next((blamed[n] for n in verdict.nodes if n in blamed), owner)
+                blamed |= dict.fromkeys(verdict.nodes, owner)
             groups[owner].append(verdict)
     rows = [_row(model, group) for group in groups.values()]
+    if unmatched:
+        notes = [*notes, f"{len(unmatched)} of the runtime's values could not be checked."]
     accounted = {name for row in rows for name in row.nodes} | {n.name for n in model.casts}
     accounted |= {name for entry in unmatched for name in entry.nodes}
     for node in model.graph.nodes:
@@ -53,7 +59,7 @@ def _row(model: Model, verdicts: list[Verdict]) -> Row:
     }
     ordered = sorted(nodes, key=model.order.__getitem__)
     ops = [node for node in ordered if node.target is not operator.getitem]
-    ops = [node for node in ops if _holds_tensors(node)] or ops
+    ops = [node for node in ops if _does_work(model, node)] or ops
     # A region goes by the op that does the most work, and of equals by the last.
     main = max(reversed(ops), key=lambda node: terms(model, node), default=ordered[-1])
     worst = max(verdicts, key=lambda verdict: (verdict.wrong, verdict.own_error))
@@ -78,11 +84,12 @@ def _row(model: Model, verdicts: list[Verdict]) -> Row:
 
 def _names(model: Model, nodes: list[Node]) -> tuple[str, ...]:
     """Arithmetic on sizes is left out, unless there is nothing else."""
-    shown = [node for node in nodes if _holds_tensors(node) and node not in model.casts] or nodes
+    shown = [node for node in nodes if _does_work(model, node)] or nodes
     return tuple(
         dict.fromkeys(name for n in shown for name in (n.name, model.aliases.get(n, n.name)))
     )
 
 
-def _holds_tensors(node: Node) -> bool:
-    return _ops.is_tensor(node) or isinstance(node.meta.get("val"), tuple | list)
+def _does_work(model: Model, node: Node) -> bool:
+    tensors = _ops.is_tensor(node) or isinstance(node.meta.get("val"), tuple | list)
+    return (tensors or node in model.memory.writes) and node not in model.casts

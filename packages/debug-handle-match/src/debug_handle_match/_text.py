@@ -22,7 +22,7 @@ def render(report: "Report", limit: int | None) -> str:
     for line in table:
         lines.append("  ".join(map(format, line, map("{}{}".format, "<<>>><", widths))).rstrip())
     if len(rows) < len(report.rows):
-        lines.append(f"and {len(report.rows) - len(rows)} more rows with less own error")
+        lines.append(f"and {len(report.rows) - len(rows)} more rows")
     for reason, count in Counter(entry.reason for entry in report.unmatched).most_common(limit):
         lines.append(f"{count} unmatched: {reason}")
     return "\n".join(map(printable, lines))
