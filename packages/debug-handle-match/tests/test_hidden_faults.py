@@ -42,6 +42,24 @@ def test_in_half_precision(net, dtype):
     check(compare(model.to(dtype), (torch.randn(4, 8, dtype=dtype),), backend=fusing))
 
 
+def test_within_the_tolerance_of_a_deep_half_precision_model(net):
+    def slightly(program, inputs):
+        for node in program.graph.find_nodes(op="call_function", target=aten.mul.Tensor):
+            if node.args[1] == 1.0 and len(node.args[0].users) == 1:
+                node.update_arg(1, 1.1)
+        program.graph_module.recompile()
+        return backends.Eager()(program, inputs)
+
+    def f(m, x):
+        for layer in m:
+            x = layer(x).tanh()
+        return (x.sin() * 1.0).abs()
+
+    model = net(f, *(torch.nn.Linear(1024, 1024, bias=False) for _ in range(4))).bfloat16()
+    report = compare(model, (torch.randn(4, 1024).bfloat16(),), backend=slightly)
+    assert [row.nodes for row in report.culprits] == [("sin", "mul")], report
+
+
 def test_a_fault_that_any_exposure_hides_still_has_a_culprit(chain):
     def fragile(program, inputs):
         outputs = backends.Eager()(program, inputs)

@@ -82,7 +82,9 @@ def compare(
         bar.set_description("lowering with values exposed")
         verdicts = probe.examine_all()
         bar.set_description("lowering untouched")
-        if not any(v.wrong for v in verdicts.values()) and (hidden := hidden_fault(probe)):
+        if not any(v.wrong for v in verdicts.values()) and (
+            hidden := hidden_fault(probe, verdicts)
+        ):
             covered = {node for verdict in hidden.values() for node in verdict.nodes}
             verdicts = {n: v for n, v in verdicts.items() if n not in covered} | hidden
             probe.notes.insert(0, _HIDDEN)

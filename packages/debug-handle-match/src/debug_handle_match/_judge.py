@@ -10,12 +10,11 @@ from torch.fx import Node
 
 from . import _indices, _ops
 from ._distance import decibels, difference, distance, finite, numbers, relative
+from ._jitter import Suspect, unexplained
 from ._model import Model
 from ._replay import Failure, region, replay
 from ._report import Row
 from ._tolerance import Limits, Tolerance
-
-_TRIALS = 8
 
 
 @dataclass
@@ -38,17 +37,6 @@ class Verdict:
 
 
 @dataclass
-class _Suspect:
-    """A value outside the plain tolerance. Badly conditioned ops may yet explain it."""
-
-    tolerance: Tolerance
-    got: torch.Tensor
-    want: torch.Tensor
-    #: The most that each element has moved under jitter. NaN where its finiteness changed.
-    noise: torch.Tensor
-
-
-@dataclass
 class Judge:
     model: Model
     limits: Limits
@@ -60,7 +48,7 @@ class Judge:
     def __call__(
         self, seen: Mapping[Node, Any], targets: Collection[Node], hidden: Container[Node] = ()
     ) -> dict[Node, Verdict]:
-        """Judge `targets`, given all that was `seen` of one run of the runtime but is not `hidden`."""
+        """Judge `targets`, given what was `seen` in one run of the runtime, less the `hidden`."""
         model = self.model
         errors = self._inherited(seen, targets)
         known = {n: v for n, v in seen.items() if n not in hidden and _fits(model, n, v)}
@@ -70,13 +58,8 @@ class Judge:
             spoiled = any(errors.get(read) == math.inf for read in verdicts[node].reads)
             if suspect := self._measure(verdicts[node], seen, ours, indexed, spoiled):
                 suspects[node] = suspect
-        for trial in range(_TRIALS):
-            if suspects:
-                self._shake(suspects, verdicts, known, trial)
-            if trial % 2:
-                suspects = {n: s for n, s in suspects.items() if _outliers(s).any()}
-        for node, suspect in suspects.items():
-            _convict(verdicts[node], suspect.got, suspect.want, _outliers(suspect))
+        for node, over in unexplained(model, suspects, known).items():
+            _convict(verdicts[node], suspects[node].got, suspects[node].want, over)
         return verdicts
 
     def _inherited(self, seen: Mapping[Node, Any], targets: Collection[Node]) -> dict[Node, float]:
@@ -89,7 +72,7 @@ class Judge:
 
     def _measure(
         self, verdict: Verdict, seen: Mapping[Node, Any], ours: Any, indexed: Any, spoiled: bool
-    ) -> _Suspect | None:
+    ) -> Suspect | None:
         """`spoiled` says that an earlier fault has put a NaN or an infinity in an input."""
         node = verdict.nodes[-1]
         theirs = seen[node]
@@ -141,65 +124,7 @@ class Judge:
         if exact and not any(dtype.is_floating_point for dtype in dtypes):
             _convict(verdict, got, want, gap > 0)
             return None
-        return _Suspect(tolerance, got, want.clone(), torch.zeros_like(want))
-
-    def _shake(
-        self,
-        suspects: dict[Node, _Suspect],
-        verdicts: dict[Node, Verdict],
-        known: Mapping[Node, Any],
-        trial: int,
-    ) -> None:
-        """Run the suspects' ops again on inputs moved by a rounding error, and note the effect.
-
-        Trials come in pairs with opposite signs. The second pair repeats the first with every
-        other input reversed, so that two inputs are sure to move both together and apart.
-        """
-        model = self.model
-        tolerances = {n: s.tolerance for node, s in suspects.items() for n in verdicts[node].nodes}
-        generator = torch.Generator().manual_seed(max(trial // 2, 1))
-
-        def jitter(node: Node, read: Node, value: torch.Tensor) -> torch.Tensor:
-            if node not in tolerances or not value.is_floating_point():
-                return value
-            given = read.op == "placeholder"
-            size = tolerances[node].jitter(node, value, given=given, exact=given or read in known)
-            if size < torch.finfo(value.dtype).eps / 2:
-                return value
-            flips = trial + (trial // 2 == 1) * node.all_input_nodes.index(read)
-            generator.manual_seed(
-                max(trial // 2, 1) + _TRIALS * (model.order[node] * 1009 + model.order[read])
-            )
-            signs = torch.randint(2, value.shape, generator=generator, dtype=torch.int8) * 2 - 1
-            wide, most = numbers(value), torch.finfo(value.dtype).max
-            moved = wide.addcmul(wide, signs.to(wide.device), value=size * (-1) ** flips)
-            moved = torch.where(wide.isfinite(), moved.clamp_(-most, most), wide)
-            return torch.empty_like(value).copy_(moved)
-
-        for node, ours, indexed in replay(model, suspects, known, jitter):
-            suspect = suspects[node]
-            if isinstance(ours, Failure) or isinstance(indexed, Failure):
-                continue
-            if indexed is not None:
-                ours = _indices.pick(node, indexed, ours)
-            if (shaken := numbers(ours)).shape == suspect.want.shape:
-                moved = difference(shaken, suspect.want)
-                torch.maximum(
-                    suspect.noise, moved.where(moved < math.inf, math.nan), out=suspect.noise
-                )
-
-
-def _outliers(suspect: _Suspect) -> torch.Tensor:
-    """The elements whose error is more than the tolerance and the jitter can explain."""
-    noise = finite(suspect.noise)
-    if suspect.tolerance.spreads:
-        # A few trials can leave an element still by chance. Its row or column tells what is usual.
-        dims = [dim for dim in range(noise.dim()) if dim != suspect.tolerance.channels]
-        for usual in [noise.median(dim, keepdim=True).values for dim in dims]:
-            noise = torch.maximum(noise, usual)
-    gap = difference(suspect.got, suspect.want)
-    borderline = suspect.noise.isnan() & gap.isinf()
-    return (gap > suspect.tolerance.allowed(suspect.want) + 2 * noise) & ~borderline
+        return Suspect(tolerance, got, want.clone(), torch.zeros_like(want))
 
 
 def _convict(verdict: Verdict, got: torch.Tensor, want: torch.Tensor, over: torch.Tensor) -> None:

@@ -65,12 +65,10 @@ class Probe:
         self.checked: dict[Node, Any] = {}
         self._whole: dict[Node, Any] = {}
 
-    def run(self, nodes: Collection[Node] = (), backend: Backend | None = None) -> dict[Node, Any]:
+    def run(self, nodes: Collection[Node] = ()) -> dict[Node, Any]:
         """One lowering, which gives the values of `nodes` and the pinned ones."""
         nodes = dict.fromkeys([*nodes, *self.pinned])
-        values = self._lower(
-            self.candidate, backend or self.backend, [self.pairs[node] for node in nodes]
-        )
+        values = self._lower(self.candidate, [self.pairs[node] for node in nodes])
         return {node: values[self.pairs[node]] for node in nodes}
 
     def run_untouched(self) -> dict[Node, Any]:
@@ -78,7 +76,7 @@ class Probe:
         as_is = Model(self.candidate.program, as_is=True)
         twins = zip(self.candidate.specs, as_is.specs, strict=True)
         as_is.values = {new: self.candidate.values[old] for old, new in twins}
-        values = self._lower(as_is, self.backend, [])
+        values = self._lower(as_is, [])
         ends = zip(self.reference.outputs, as_is.outputs, strict=True)
         return {ours: values[theirs] for ours, theirs in ends if ours in self.pairs}
 
@@ -112,9 +110,9 @@ class Probe:
                 gc.collect()  # Graphs are cycles, and a backend's may hold the values still.
         return verdicts
 
-    def _lower(self, model: Model, backend: Backend, exposed: list[Node]) -> dict[Node, Any]:
+    def _lower(self, model: Model, exposed: list[Node]) -> dict[Node, Any]:
         self.bar.total = max(self.bar.total, self.bar.n + 1)
-        values = _expose.run(model, backend, exposed)
+        values = _expose.run(model, self.backend, exposed)
         self.bar.update()
         return values
 

@@ -1,7 +1,8 @@
 """Catch a fault that exposure hides, as when it undoes the fusion that holds the bug."""
 
 import bisect
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.fx import Node
@@ -10,15 +11,37 @@ from ._distance import distance
 from ._judge import Verdict
 from ._probe import Probe
 from ._replay import region
-from .backends import Eager
+
+_WINDOW = 8
 
 
-def hidden_fault(probe: Probe) -> dict[Node, Verdict]:
-    """Given that no exposed op is wrong, the smallest region that is wrong when left alone."""
+def hidden_fault(probe: Probe, exposed: Mapping[Node, Verdict]) -> dict[Node, Verdict]:
+    """Given that no `exposed` op is wrong, the smallest region that is wrong when left alone."""
     for seen in _plain_runs(probe):
-        if wrong := _wrong_results(probe, seen):
+        checked = probe.checked
+        differ = [n for n in seen if n not in checked or distance(seen[n], checked[n])]
+        verdicts = probe.judge(seen, differ)
+        worse = {
+            n for n in differ if n in exposed and verdicts[n].error > 3 * exposed[n].error + 1e-3
+        }
+        # Quantization noise builds up through a model, so the exposed run is its only measure.
+        wrong = {
+            node: dataclasses.replace(verdict, wrong=True)
+            for node, verdict in verdicts.items()
+            if (node in worse if node in probe.judge.quantized else verdict.wrong)
+        }
+        if wrong or worse:
             probe.bar.set_description("searching for a fault that exposure hides")
-            return _narrow(probe) or wrong
+            nodes = [node for node in probe.pairs if node not in probe.pinned]
+            # In half precision, the tolerance of a whole model can be too wide to convict.
+            for hidden in [nodes] * bool(wrong) + [
+                _windows(nodes, 0),
+                _windows(nodes, _WINDOW // 2),
+            ]:
+                if found := _narrow(probe, hidden):
+                    return found
+        if wrong:
+            return wrong
     return {}
 
 
@@ -30,21 +53,14 @@ def _plain_runs(probe: Probe) -> Iterator[dict[Node, Any]]:
         yield probe.run()
 
 
-def _wrong_results(probe: Probe, seen: dict[Node, Any]) -> dict[Node, Verdict]:
-    checked = probe.checked
-    differ = [node for node in seen if node not in checked or distance(seen[node], checked[node])]
-    verdicts = probe.judge(seen, differ)
-    if lossy := [node for node in differ if node in probe.judge.quantized]:
-        # Quantization noise builds up through a model, so its run in eager is the measure.
-        usual = probe.judge(probe.run(backend=Eager()), lossy)
-        for node in lossy:
-            verdicts[node].wrong = verdicts[node].own_error > 2 * usual[node].own_error + 1e-3
-    return {node: verdict for node, verdict in verdicts.items() if verdict.wrong}
+def _windows(nodes: list[Node], offset: int) -> list[Node]:
+    """The values that are read only within their own short run of ops."""
+    window = {node: (index + offset) // _WINDOW for index, node in enumerate(nodes)}
+    return [n for n in nodes if all(window.get(user, window[n]) == window[n] for user in n.users)]
 
 
-def _narrow(probe: Probe) -> dict[Node, Verdict]:
-    """Find the fewest values that must stay hidden for the fault to show, by bisection."""
-    nodes = [node for node in probe.pairs if node not in probe.pinned]
+def _narrow(probe: Probe, nodes: list[Node]) -> dict[Node, Verdict]:
+    """Find the fewest of `nodes` that must stay hidden for a fault to show, by bisection."""
     best: dict[Node, Verdict] = {}
 
     def shows(hidden: list[Node]) -> bool:
@@ -60,9 +76,9 @@ def _narrow(probe: Probe) -> dict[Node, Verdict]:
         best = wrong or best
         return bool(wrong)
 
-    end = bisect.bisect(range(len(nodes)), False, key=lambda i: shows(nodes[: i + 1])) + 1
-    if end > len(nodes):
+    if not shows(nodes):
         return {}
+    end = bisect.bisect(range(1, len(nodes)), False, key=lambda i: shows(nodes[:i])) + 1
     start = bisect.bisect(range(1, end), False, key=lambda i: not shows(nodes[i:end]))
     hidden = nodes[start:end]
     for node in hidden[1:-1][:8]:  # Ops of other branches may lie between the two ends.

@@ -66,7 +66,7 @@ class Tolerance:
         *,
         exact: bool,
     ) -> None:
-        self._model, self._nodes, self._exact = model, nodes, exact
+        self._model, self.nodes, self._exact = model, nodes, exact
         formats = [torch.finfo(d) for d in dtypes if d.is_floating_point or d.is_complex]
         coarsest = max((f.eps for f in formats), default=_FLOAT32)
         self._tiny = max((f.tiny for f in formats), default=0.0)
@@ -95,10 +95,10 @@ class Tolerance:
                 others = [dim for dim in range(size.dim()) if dim != self.channels]
                 typical = typical.minimum(size.mean(others, keepdim=True) * 2)
             size += typical
-        rtol = 2 * (self.storage + max(map(self.arithmetic, self._nodes)))
-        near_one = any(_ops.name(node) in _NEAR_ONE for node in self._nodes)
+        rtol = 2 * (self.storage + max(map(self.arithmetic, self.nodes)))
+        near_one = any(_ops.name(node) in _NEAR_ONE for node in self.nodes)
         atol = self._tiny + near_one * (8 * self._working + self._narrow / 2)
-        last = self._nodes[-1]
+        last = self.nodes[-1]
         if _ops.dequantizes(last) and isinstance(step := last.args[1], float):
             atol += step  # Integer kernels round a borderline value either way.
         return size.mul_(rtol).add_(atol)
