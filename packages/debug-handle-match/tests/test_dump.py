@@ -130,6 +130,41 @@ def test_a_record_without_the_exported_program_uses_the_edge_graph(lowered, tmp_
     assert ("aten_erf_default",) in [row.nodes for row in report.rows]
 
 
+def test_a_delegate_that_logs_its_own_ops_gets_a_row_for_each(tmp_path, net):
+    """XNNPACK logs none, so one event is added to its dump, as a vendor's delegate would log it."""
+    from executorch.devtools.etdump import serialize
+
+    lowered = Lowered(tmp_path, net(lambda m, x: x.sigmoid().relu().sigmoid()), X, True)
+    record, dump, buffer = lowered.files
+    assert len(compare_dump(*lowered.files).rows) == 1
+    content = serialize.deserialize_from_etdump_flatcc(dump.read_bytes())
+    events = content.run_data[-1].events
+    event = copy.deepcopy(next(event for event in events if event.debug_event))
+    event.debug_event.delegate_debug_id_int = 7
+    event.debug_event.debug_entry.tensor.offset = 50_000
+    events.insert(0, event)
+    data = serialize.serialize_to_etdump_flatcc(content)
+    dump.write_bytes(len(data).to_bytes(4, "little") + data)
+    with buffer.open("r+b") as file:
+        file.seek(50_000)
+        file.write(X.sigmoid().numpy().tobytes())
+    etrecord = lowered.program.get_etrecord()
+    etrecord._delegate_map["forward"][0]["delegate_map"] = {7: [1]}
+    etrecord.save(record)
+    report = compare_dump(record, dump, buffer)
+    assert [row.nodes for row in report.rows] == [("sigmoid",), ("relu", "sigmoid_1")]
+    assert not report.culprits
+
+
+def test_a_damaged_weight_in_the_record_is_noticed(lowered, tmp_path):
+    record, dump, buffer = lowered.files
+    weight = lowered.program.get_etrecord().exported_program.state_dict["b.weight"]
+    data = weight.detach().numpy().tobytes()
+    (tmp_path / "record").write_bytes(record.read_bytes().replace(data, data[::-1]))
+    with pytest.raises(InputError, match="CRC"):
+        compare_dump(tmp_path / "record", dump, buffer)
+
+
 def test_other_inputs_are_refused_until_they_are_given(lowered):
     x = torch.randn_like(X)
     files = lowered.run(x)

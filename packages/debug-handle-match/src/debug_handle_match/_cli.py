@@ -1,6 +1,7 @@
 """The `debug-handle-match` command."""
 
 import argparse
+import contextlib
 import logging
 import re
 import sys
@@ -37,7 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings(action="ignore"):
             _check_destinations(options)
             report = options.run(options)
-        print(report.table(None if options.all else 10), flush=True)
+        with contextlib.suppress(BrokenPipeError):  # The reader, such as `head`, has had enough.
+            print(report.table(None if options.all else 10), flush=True)
         for path, text in ((options.json, report.to_json), (options.html, report.to_html)):
             if path:
                 with blaming(f"{path} can't be written"):

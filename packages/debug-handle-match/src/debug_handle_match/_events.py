@@ -4,6 +4,7 @@ A handle names an op of the source program, which may have become many edge node
 instructions. Only the last of those instructions holds the op's result.
 """
 
+import contextlib
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
@@ -21,8 +22,6 @@ from ._report import Unmatched
 if TYPE_CHECKING:
     from ._hooks.etrecord import Record
 
-#: The runtime has no instruction for these: their result is their input's memory.
-_FREE = {"alias_copy", "view_copy"}
 _PARTIAL = "it is not known to be the result of a whole op"
 
 
@@ -54,7 +53,7 @@ class Events:
         delegates whose outputs can't be told apart by shape and order.
         """
         found: dict[Node, Any] = {}
-        strays, open_calls = [], []
+        strays, calls = [], []
         for (instruction, inner), logged in self.run.values.items():
             what = (
                 f"instruction {instruction} ({inner or self.run.calls.get(instruction, 'unnamed')})"
@@ -62,9 +61,8 @@ class Events:
             if instruction in self.run.repeated:
                 reason = "it ran several times, in a loop"
             elif inner is None and instruction in self.record.output_counts:
-                open_calls.append(
-                    (what, self._outputs(instruction, logged), self._exits(instruction))
-                )
+                outputs = logged[-self.record.output_counts[instruction] :]
+                calls.append((what, outputs, self._exits(instruction)))
                 continue
             elif results := self._place(instruction, inner, logged):
                 found |= results
@@ -73,27 +71,20 @@ class Events:
                 reason = _PARTIAL
             strays.append(Unmatched((), reason, what))
 
-        unclear = [exits for _, outputs, exits in open_calls if len(exits) != len(outputs)]
+        unclear = [exits for _, outputs, exits in calls if _in_order(exits, outputs) is None]
         known = sketches({node for exits in unclear for node in exits})
-        for what, outputs, exits in open_calls:
-            ours = [
-                Sketch(_kind(node), known[node].sample if node in known else None) for node in exits
-            ]
-            theirs = [sketch(output) for output in outputs]
-            placed = (
-                dict(enumerate(range(len(exits))))
-                if len(exits) == len(outputs)
-                else assign(theirs, ours)
-            )
-            found |= {exits[j]: outputs[i] for i, j in placed.items()}
-            strays += [Unmatched((), _PARTIAL, f"an output of {what}")] * (
-                len(outputs) - len(placed)
-            )
+        for what, outputs, exits in calls:
+            if (placed := _in_order(exits, outputs)) is None:
+                ours = [known.get(node, Sketch(_kind(node), None)) for node in exits]
+                told = assign([sketch(output) for output in outputs], ours)
+                placed = {exits[j]: outputs[i] for i, j in told.items()}
+            found |= placed
+            stray = Unmatched((), _PARTIAL, f"an output of {what}")
+            strays += [stray] * (len(outputs) - len(placed))
 
-        outputs = [node for node in self.edge.outputs if isinstance(node, Node)]
         if len(self.run.outputs) >= len(self.edge.outputs):  # Inputs that were written come first.
             ends = zip(reversed(self.edge.outputs), reversed(self.run.outputs), strict=False)
-            found |= {node: value for node, value in ends if node in outputs}
+            found |= {node: value for node, value in ends if isinstance(node, Node)}
         return found, strays
 
     def delegate_inputs(self, node: Node) -> list[Any] | None:
@@ -112,9 +103,6 @@ class Events:
         ops = (op for handle in self.record.handles[instruction] for op in self.ops.get(handle, ()))
         return _base(self.run.calls[instruction]) in (_base(_ops.name(op)) for op in ops)
 
-    def _outputs(self, instruction: int, logged: list[Any]) -> list[Any]:
-        return logged[-self.record.output_counts[instruction] :]
-
     def _place(
         self, instruction: int, inner: int | str | None, logged: list[Any]
     ) -> dict[Node, Any]:
@@ -126,18 +114,14 @@ class Events:
         if not handles or not self._finishes(instruction, handles[-1]):
             return {}
         last = maker = self.ops[handles[-1]][-1]
-        while _ops.name(maker) in _FREE:
+        while _ops.name(maker) == "view_copy":  # It shares memory, and has no instruction.
             maker = _ops.producer(maker.all_input_nodes[0])
         called = self.run.calls.get(instruction, "")
         alone = len(self.ops[handles[-1]]) == len(self.instructions[handles[-1]]) == 1
         if inner is None and called and not alone and _base(called) != _base(_ops.name(maker)):
             return {}
         if _ops.is_tensor(last) and _ops.is_tensor(maker):
-            value = logged[-1]
-            if maker is not last and isinstance(value, torch.Tensor):
-                shape = [size if isinstance(size, int) else -1 for size in last.meta["val"].shape]
-                return {last: value.reshape(shape)} if _reshapes(value, shape) else {}
-            return {last: value} if inner is None or sketch(value).kind == _kind(last) else {}
+            return _in_order([last], logged[-1:]) or {}
         if maker is not last or len(logged) != len(last.meta.get("val") or ()):
             return {}
         return {pick: logged[pick.args[1]] for pick in _results(last)}  # type: ignore[index]
@@ -171,8 +155,20 @@ def _base(operator_name: str) -> str:
     return operator_name.rpartition("::")[2].partition(".")[0].strip("_")
 
 
-def _reshapes(value: torch.Tensor, shape: list[int]) -> bool:
-    fixed = torch.Size(size for size in shape if size >= 0).numel()
-    if -1 not in shape:
-        return value.numel() == fixed
-    return shape.count(-1) == 1 and fixed > 0 and value.numel() % fixed == 0
+def _in_order(nodes: list[Node], values: list[Any]) -> dict[Node, Any] | None:
+    """A value for each node, if they have the nodes' shapes or only lack a last view."""
+    if len(nodes) != len(values):
+        return None
+    found = {}
+    for node, value in zip(nodes, values, strict=True):
+        shape, dtype = _kind(node)
+        if not isinstance(value, torch.Tensor) or value.dtype != dtype:
+            return None
+        if _ops.name(node) == "view_copy":
+            with contextlib.suppress(RuntimeError):
+                value = value.reshape([-1 if size is None else size for size in shape])
+        sizes = zip(shape, value.shape, strict=False)
+        if len(shape) != value.dim() or any(ours not in (None, theirs) for ours, theirs in sizes):
+            return None
+        found[node] = value
+    return found

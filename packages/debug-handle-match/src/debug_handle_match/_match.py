@@ -89,7 +89,11 @@ def match(aot: Mapping[Handles, Any], runtime: Mapping[Handles, tuple[Any, int]]
         for key in aot:
             if key not in paired:
                 inside = key and key[-1] in covered
-                reason = "no event's output is known to be its" if inside else "no event ends in it"
+                reason = (
+                    "it is inside an event, and not known to be an output"
+                    if inside
+                    else "no event ends in it"
+                )
                 unmatched.append(Unpaired("aot", key, reason))
     return Matching(pairs, unmatched)
 
