@@ -10,7 +10,16 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from asserts_timing import compile_alone, finite, header, overheads, row, variants
+from asserts_timing import (
+    compile_alone,
+    finite,
+    header,
+    if_raise,
+    overheads,
+    row,
+    unchecked,
+    variants,
+)
 from inductor_device_assert import DeviceAssertionError, deferred
 from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -63,7 +72,7 @@ def blocks(check, tokens=(8, 1024), mode=None, width=2048):
     return partial(compile_alone(forward, mode=mode), torch.randn(*tokens, width, **ON_GPU))
 
 
-def llama(check, train=False, inputs_only=False):
+def llama(check, train=False, **options):
     """Checks the output of each layer, and of each projection and norm in it: 41 in all."""
     config = LlamaConfig(
         hidden_size=2048,
@@ -75,22 +84,30 @@ def llama(check, train=False, inputs_only=False):
     with torch.device("cuda"):
         model = LlamaForCausalLM(config).bfloat16().requires_grad_(train)
     for module in model.model.modules():
-        if not inputs_only and type(module).__name__.endswith(("Linear", "RMSNorm", "Layer")):
+        if type(module).__name__.endswith(("Linear", "RMSNorm", "Layer")):
             module.register_forward_hook(lambda module, args, output: check(output))
 
     def forward(ids):
-        if inputs_only and check is finite:
-            assert ((ids >= 0) & (ids < config.vocab_size)).all(), "bad token id"
         return model(ids, labels=ids).loss if train else model(ids).logits
 
     ids = torch.randint(config.vocab_size, (8, 1024), device="cuda")
-    compiled = partial(compile_alone(forward), ids)
+    compiled = partial(compile_alone(forward, **options), ids)
 
     def training_step():
         model.zero_grad()
-        compiled().backward()
+        loss = compiled()
+        loss.backward()
+        return loss
 
     return training_step if train else compiled
+
+
+def checked_backend():
+    options = {"backend": "inductor_checked", "options": {"checks": ["nan", "index"]}}
+    steps = {"none": llama(unchecked, train=True), "ours": llama(unchecked, train=True, **options)}
+    for step in [*steps.values()] * 4:
+        step()
+    return steps
 
 
 WORKLOADS = {
@@ -100,10 +117,25 @@ WORKLOADS = {
     "8 blocks, one token, CUDA graphs": partial(blocks, tokens=(1, 1), mode="reduce-overhead"),
     "Llama, 8 x 1024 tokens": llama,
     "Llama, training step": partial(llama, train=True),
-    "Llama, inputs alone": partial(llama, inputs_only=True),
     "SwiGLU, 64 x 1000": partial(swiglu, shape=(64, 1000)),
     "RMSNorm, 30011 x 1000": partial(rms_norm, shape=(30011, 1000)),
 }
+MAKERS = {name: partial(variants, workload) for name, workload in WORKLOADS.items()} | {
+    "one token, `if ...: raise`": partial(
+        variants, WORKLOADS["8 blocks, one token, CUDA graphs"], if_raise
+    ),
+    "Llama training, inductor_checked": checked_backend,
+}
+
+
+def then_read(step):
+    """As a loop that logs its loss, or samples a token, does."""
+
+    def read():
+        result = step()
+        return result[(0,) * result.ndim].item()
+
+    return read
 
 
 def measure(name, everyone, turn, results):
@@ -122,16 +154,20 @@ def measure(name, everyone, turn, results):
     torch._dynamo.on_compile_end(while_compiling(turn.acquire))
     try:
         with turn:
-            steps = variants(WORKLOADS[name])
+            steps = MAKERS[name]()
             torch.cuda.synchronize()
     except BaseException:
         everyone.abort()
         raise
     everyone.wait()
-    steps["deferred"] = steps["ours"]
+    reading = {variant: then_read(step) for variant, step in steps.items()}
+    timing = {"finish": torch.cuda.synchronize, "rounds": 20, "seconds": 0.015}
     with turn:
-        timed = overheads(steps, blocks={"deferred": deferred}, finish=torch.cuda.synchronize)
-    results[name] = row(name, *timed)
+        ahead = overheads(
+            steps | {"deferred": steps["ours"]}, blocks={"deferred": deferred}, **timing
+        )
+        results[name] = row(name, *ahead), row(name, *overheads(reading, **timing))
+    print(*results[name], sep="\n", file=sys.stderr, flush=True)
     everyone.wait()  # A process that exits would disturb the timing of the next.
 
 
@@ -149,7 +185,7 @@ def time_to_raise():
 
 
 def main(patterns):
-    names = [name for name in WORKLOADS if not patterns or any(p in name for p in patterns)]
+    names = [name for name in MAKERS if not patterns or any(p in name for p in patterns)]
     context = multiprocessing.get_context("spawn")
     everyone, turn, results = context.Barrier(len(names)), context.Lock(), context.Manager().dict()
     workers = [context.Process(target=measure, args=(n, everyone, turn, results)) for n in names]
@@ -158,9 +194,10 @@ def main(patterns):
     for worker in workers:
         worker.join()
     print(f"torch {torch.__version__}, {torch.cuda.get_device_name()}")
-    print(header("stock", "default", "deferred"))
-    for name in names:
-        print(results.get(name, f"{name} failed"))
+    for table, title in enumerate(["Calls follow each other", "The host reads each result"]):
+        print(f"\n{title}\n{header(*['stock', 'default', 'deferred'][: 3 - table])}")
+        for name in names:
+            print(results[name][table] if name in results else f"{name} failed")
     print(f"Every element of 8192 x 8192 fails: raised after {time_to_raise() * 1e3:.1f} ms")
 
 

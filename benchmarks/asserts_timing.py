@@ -14,6 +14,12 @@ def finite(y):
     return y
 
 
+def if_raise(y):
+    if not y.isfinite().all():
+        raise ValueError("not finite")
+    return y
+
+
 def unchecked(y):
     return y
 
@@ -23,13 +29,13 @@ def compile_alone(function, **options):
     copy = types.FunctionType(
         function.__code__.replace(), function.__globals__, closure=function.__closure__
     )
-    return torch.compile(copy, fullgraph=True, **options)
+    return torch.compile(copy, **options)
 
 
-def variants(workload):
+def variants(workload, form=finite):
     """`workload(check)` returns a step to call. Each is compiled by its first calls."""
     steps = {}
-    for name, check in [("none", unchecked), ("stock", finite), ("ours", finite)]:
+    for name, check in [("none", unchecked), ("stock", form), ("ours", form)]:
         if name == "stock":
             inductor_device_assert.uninstall()
         steps[name] = workload(check)
@@ -68,6 +74,7 @@ def overheads(steps, *, blocks=None, rounds=24, seconds=0.03, finish=lambda: Non
 
 def row(name, base, overhead):
     cells = "".join(f"{value:>+11.1%}" for value in overhead.values())
+    cells = cells if "stock" in overhead else f"{'':>11}{cells}"
     return f"{name:<34}{base * 1e6:>10.1f}{cells}"
 
 

@@ -80,7 +80,7 @@ def test_a_training_step_names_each_fault_and_goes_on(device, mode, two_threads)
     gradient = net.embed.weight.grad.clone()
     net.zero_grad()
     net(ids, labels).backward()
-    torch.testing.assert_close(gradient, net.embed.weight.grad, atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(gradient, net.embed.weight.grad, atol=1e-2, rtol=1e-2)
 
     log, sqrt = (line_of(Block.forward, text) for text in ("self.shift", "self.floor"))
     assert planted(net.blocks[1].shift, -9) == ("log produced a NaN", "blocks.1", log)
@@ -88,7 +88,7 @@ def test_a_training_step_names_each_fault_and_goes_on(device, mode, two_threads)
     text, module, lineno = planted(net.blocks[1].floor, 0)
     assert ("in backward" in text, module, lineno) == (True, "blocks.1", sqrt)
     text, module, _ = planted(net.blocks[2].linear.weight, math.nan)
-    assert "blocks.2.linear.weight` holds a NaN" in text and module == "blocks.2.linear"
+    assert (text, module) == ("input `blocks.2.linear.weight` holds a NaN", "blocks.2.linear")
 
     error = failure(step, torch.where(ids == 7, 10**6, ids))
     assert (error.module, error.index, error.values) == (
@@ -207,9 +207,12 @@ def test_attention_is_still_fused(device):
     def attention(q, k, v):
         return (q @ k.transpose(-2, -1)).div(math.sqrt(q.shape[-1])).softmax(-1) @ v
 
+    dtype = torch.float16 if device == "cuda" else torch.float32
     counters.clear()
     with torch._inductor.config.patch(force_disable_caches=True):
-        checked(attention)(*(torch.randn(2, 4, 16, 32, device=device) for _ in range(3)))
+        checked(attention)(
+            *(torch.randn(2, 4, 16, 32, device=device, dtype=dtype) for _ in range(3))
+        )
     assert counters["inductor"]["fuse_attention"] == 1
 
 

@@ -1,7 +1,9 @@
 """Checks as people write them: the compiled outcome is eager's, type and text included."""
 
 import math
+import sys
 import textwrap
+import types
 
 import pytest
 import torch
@@ -26,6 +28,27 @@ def is_clean(x):
 
 def has_nan(x):
     return bool(x.isnan().any())
+
+class Halving:
+    def __init__(self, x):
+        self.x = x.nan_to_num().abs()
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.x.max() < 1:
+            raise StopIteration
+        self.x = self.x / 2
+        return self.x
+
+def require(ok, message):
+    if not ok:
+        raise ValueError(message)
+
+def forgiving(x):
+    with contextlib.suppress(AssertionError):
+        assert (x > 0).all()
 
 def complain():
     LOG.append("complained")
@@ -76,6 +99,7 @@ CONDITIONS = [
     "for n in range(3):\n    if x[n] > 0:\n        continue\n    raise ValueError(n)",
     "with torch.no_grad():\n    assert x[1] > 0 or x[0] < 0\n    return x + 1",
     "try:\n    if x[1] < 0:\n        raise ValueError('uncaught')\nexcept KeyError:\n    return x",
+    "require(x.min().item() > 0, 'required')",
     "torch.distributions.Normal(x, x + 1, validate_args=True)",
     "x = torch.distributions.Exponential(x.abs().nan_to_num(1), validate_args=True).log_prob(x)",
 ]
@@ -99,6 +123,8 @@ MESSAGES = [
 ]
 
 NEED_PYTHON = [
+    "forgiving(x)",
+    "for half in Halving(x):\n    x = x + half",
     "if (x < 0).any():\n    x = x.abs()",
     "if (x < 0).any():\n    complain()\nassert len(x)",
     "if (x < 0).any():\n    if x[0] < 0:\n        raise ValueError('maybe')\n    x = -x",
@@ -118,9 +144,10 @@ NEED_PYTHON = [
 
 
 def define(body):
-    scope = {"__name__": "program"}
+    sys.modules["program"] = types.ModuleType("program")
+    scope = vars(sys.modules["program"])
     source = f"{PRELUDE}\ndef program(x):\n{textwrap.indent(body, '    ')}\n    return x * 2"
-    exec(compile(source, "program.py", "exec"), scope)
+    exec(compile(source, "<program>", "exec"), scope)
     return scope
 
 

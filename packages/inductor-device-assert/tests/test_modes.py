@@ -78,7 +78,7 @@ def test_template_epilogue(gpu, generated_code):
     }
     a, b = (torch.ones(*shape, device=gpu).half() for shape in [(130, 64), (64, 72)])
     code = generated_code(program, a, b, options=options)
-    assert re.search(r"def triton_tem_\w+\(.*record_ptr", code)
+    assert re.search(r"def triton_tem_\w+\(.*record_ptr", code), code[code.index("def call") :]
     a[-1] = -1
     with pytest.raises(DeviceAssertionError):
         torch.compile(program, options=options)(a, b)

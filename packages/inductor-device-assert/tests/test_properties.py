@@ -23,6 +23,26 @@ CONDITIONS = [
     "({v} > -500).all() & ({v}[1:] != 7).all()",
     "(i >= 0).all() and (i < 5).all()",
     "(i != 3).all()",
+    "({v} < 500).all() or (i == 0).any()",
+    "not ({v}.isnan().any() or {u}.max() > 500)",
+    "-500 < {v}.min().item() < 500",
+    "not {v}.max().item() > 500",
+    "torch.equal({v}, {v})",
+    "torch.allclose({v}, {v}.clamp(-500, 500))",
+]
+MESSAGES = ["{n}", "f'{n} {{tuple({v}.shape)}}'", "f'{n} {{{u}.isnan().sum()}} {{w.eq(0).all()}}'"]
+CHECKS = [
+    "assert {condition}, {message}",
+    "assert {condition}, {message}",
+    "if not ({condition}): raise ValueError({message})",
+    "if {condition}: pass\n    else: raise KeyError({message})",
+    "if i[0] == 0:\n        assert {condition}, {message}",
+    "torch._assert({condition}, '{n}')",
+]
+# These make the graph break.
+BRANCHES = [
+    "{new} = {v} + 1\n    if {condition}: {new} = {new} - {u}",
+    "{new} = {v}\n    try: assert {condition}\n    except AssertionError: {new} = {u} * 2",
 ]
 STEPS = [
     "{new} = {v} * 0.5 + {u}",
@@ -37,14 +57,21 @@ STEPS = [
 ]
 
 
-def random_program(rng):
+def random_program(rng, steps):
     lines, names = [], ["x"]
     for number in range(rng.randint(5, 10)):
-        fields = {"v": rng.choice(names[-3:]), "u": rng.choice(names), "new": f"t{number}"}
+        fields = {
+            "v": rng.choice(names[-3:]),
+            "u": rng.choice(names),
+            "new": f"t{number}",
+            "n": number,
+        }
+        fields["condition"] = rng.choice(CONDITIONS).format(**fields)
+        fields["message"] = rng.choice(MESSAGES).format(**fields)
         if rng.random() < 0.45:
-            lines.append(f"assert {rng.choice(CONDITIONS)}, {number}".format(**fields))
+            lines.append(rng.choice(CHECKS).format(**fields))
         else:
-            lines.append(rng.choice(STEPS).format(**fields))
+            lines.append(rng.choice(steps).format(**fields))
             names.append(fields["new"])
     return "\n    ".join(["def program(x, w, i):", *lines, f"return {names[-1]}"])
 
@@ -53,16 +80,18 @@ def outcome(function, x, i):
     w = torch.zeros_like(x)
     try:
         return function(x, w, i), w, None
-    except AssertionError as error:
-        return None, w, error
+    except (AssertionError, KeyError, ValueError) as error:
+        kind = AssertionError if type(error) is DeviceAssertionError else type(error)
+        return None, w, (kind, error.args)
 
 
 @pytest.mark.parametrize("seed", range(PROGRAMS))
 def test_random_programs_behave_as_in_eager(device, seed):
     rng, scope = random.Random(seed), {"torch": torch}
-    source = random_program(rng)
+    whole = seed % 4 != 3
+    source = random_program(rng, STEPS if whole else STEPS + BRANCHES * 2)
     exec(source, scope)
-    compiled = torch.compile(scope["program"], fullgraph=True, dynamic=seed % 3 == 2)
+    compiled = torch.compile(scope["program"], fullgraph=whole, dynamic=seed % 3 == 2)
     for _ in range(12):
         x = torch.randint(-4, 5, (5, 19), device=device).float()
         i = torch.tensor([0, 1, 2, 4, 4], device=device)
@@ -71,11 +100,10 @@ def test_random_programs_behave_as_in_eager(device, seed):
         (want, want_w, in_eager), (got, w, error) = (
             outcome(function, x, i) for function in (scope["program"], compiled)
         )
-        assert (error and error.args) == (in_eager and in_eager.args), source
-        assert error is None or isinstance(error, DeviceAssertionError)
+        assert error == in_eager, source
         torch.testing.assert_close(got, want, equal_nan=True, rtol=1e-4, atol=0.1, msg=source)
         # A write before the failed assert may be kept or undone. One after it must not happen.
-        if error is None or w.any():
+        if error is None or (whole and w.any()):
             torch.testing.assert_close(w, want_w, equal_nan=True, rtol=1e-4, atol=0.1, msg=source)
 
 

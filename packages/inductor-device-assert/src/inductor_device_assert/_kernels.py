@@ -96,6 +96,20 @@ def fail(
 
 
 @triton.jit
+def fail_each(record: tl.tensor, code: tl.tensor, bad: tl.tensor, index: tl.tensor) -> None:
+    """For a kernel so small that a barrier would take longer. `tl.atomic_max` would add one."""
+    key = tl.cast(code, tl.int64) << INDEX_BITS | LAST_INDEX - index.to(tl.int64)
+    tl.inline_asm_elementwise(
+        "{ .reg .pred bad; setp.ne.u32 bad, $1, 0; @bad red.global.max.s64 [$2], $3; mov.u32 $0, 0; }",
+        "=r,r,l,l",
+        [bad.to(tl.int32), record.to(tl.int64), key],
+        tl.int32,
+        False,
+        1,
+    )
+
+
+@triton.jit
 def passed(record: tl.tensor, code: tl.tensor) -> tl.tensor:
     """Whether all the checks before `code` have passed."""
     return tl.load(record) >> INDEX_BITS <= code
@@ -110,9 +124,7 @@ def report(
     COUNT: tl.constexpr,
 ) -> tl.tensor:
     """Post a new failure of a check before `code`. With no mailbox, return its code, to trap on."""
-    key, address = tl.load(record), tl.load(record + MAILBOX)
-    calls = tl.load(record + CALLS) + 1
-    tl.debug_barrier()
+    key, trap = tl.load(record), tl.cast(0, tl.int64)
     failed = key >> INDEX_BITS
     is_new = (failed > code) & (key < LATCH)
     for start in range(0, COUNT, 128):
@@ -121,14 +133,20 @@ def report(
         tl.store(record + FLAGS + COUNT + at, flags, mask=at < tl.where(is_new, COUNT, 0))
         if ENDS_CALL:
             tl.store(record + FLAGS + at, 0, mask=at < COUNT)
-    mailbox = address.to(tl.pointer_type(tl.int64))
-    if is_new & (address != 0):
-        clock = tl.load(record + CLOCK).to(tl.pointer_type(tl.int64))
-        tl.store(mailbox + POSTED_TIME, tl.atomic_add(clock, 1))
-        tl.store(mailbox, failed)
-        tl.store(record, key | LATCH)
-    if ENDS_CALL:  # noqa: SIM102
+    if is_new:
+        tl.debug_barrier()  # Every thread has read the word that is about to change.
+        address = tl.load(record + MAILBOX)
+        if address != 0:
+            mailbox = address.to(tl.pointer_type(tl.int64))
+            clock = tl.load(record + CLOCK).to(tl.pointer_type(tl.int64))
+            tl.store(mailbox + POSTED_TIME, tl.atomic_add(clock, 1))
+            tl.store(mailbox, failed)
+            tl.store(record, key | LATCH)
+        else:
+            trap = failed
+    if ENDS_CALL:
+        address, calls = tl.load(record + MAILBOX), tl.load(record + CALLS) + 1
         if (key == 0) & (address != 0):
             tl.store(record + CALLS, calls)
-            tl.store(mailbox + POSTED_CALLS, calls)
-    return tl.where(is_new & (address == 0), failed, 0)
+            tl.store(address.to(tl.pointer_type(tl.int64)) + POSTED_CALLS, calls)
+    return trap

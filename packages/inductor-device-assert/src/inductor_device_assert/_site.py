@@ -121,7 +121,9 @@ def module_of(meta: Mapping[str, Any]) -> str | None:
     stack = meta.get("nn_module_stack") or meta.get("fwd_nn_module_stack") or {}
     source = list(stack.values())[-1][0] if stack else ""
     path = source_path(source)
-    return (path.partition(".")[2] if re.match(r"(getattr\()*[LG]\[", source) else path) or None
+    if re.match(r"(getattr\()*[LG]\[", source):  # A decorator holds the model in `args[0]`.
+        path = re.sub(r"^(args\.\d+|\w+)\.?", "", path)
+    return path or None
 
 
 def op_name(meta: Mapping[str, Any], target: Any) -> str:

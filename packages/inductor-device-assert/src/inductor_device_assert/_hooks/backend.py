@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._inductor import compile_fx
@@ -53,7 +55,12 @@ def inductor_checked(
             note_inputs(
                 graph, kwargs.get("static_input_idxs") or (), kwargs.get("is_backward", False)
             )
-            return compile_fx.compile_fx_inner(graph, inputs, **kwargs)
+            # Another process or thread would know nothing of the selection, and check nothing.
+            in_process = {"fx_compile_mode": compile_fx.FxCompileMode.NORMAL}
+            with patch.multiple(
+                compile_fx, fx_compile_async=False, fx_compile_progressive=False, **in_process
+            ):
+                return compile_fx.compile_fx_inner(graph, inputs, **kwargs)
         finally:
             selected.reset(token)
 
@@ -75,7 +82,7 @@ inductor_checked.reset = _reset  # type: ignore[attr-defined]
 
 def _input_name(node: Any) -> str:
     source = getattr(node, "_dynamo_source", None)
-    return source_path(source.name) if source else node.name
+    return re.sub(r"^(self|fn|args\.0)\.", "", source_path(source.name)) if source else node.name
 
 
 def _refuse_unknown_modules(selection: Selection, gm: Any, paths: set[str | None]) -> None:

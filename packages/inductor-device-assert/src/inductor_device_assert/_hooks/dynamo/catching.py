@@ -8,6 +8,8 @@ import dis
 from itertools import pairwise
 from typing import Any
 
+from torch._dynamo.variables import WithExitFunctionVariable
+
 from ..._flow import Flow
 from .speculation import flow_of
 
@@ -17,14 +19,29 @@ Raised = type[BaseException] | None
 
 def may_catch(tx: Any, instruction: Any, *raised: Raised) -> bool:
     while tx is not None:
+        if tx.parent is not None and _is_signal(tx, raised):
+            return True
         flow = flow_of(tx)
         if any(catches(flow, tx.f_globals, at, raised) for at in handlers(flow, instruction)):
             return True
-        if any(_may_swallow(tx, block.with_context) for block in tx.block_stack):
+        exits = [item.ctx for item in tx.stack if type(item) is WithExitFunctionVariable]
+        blocks = [block.with_context for block in tx.block_stack]
+        if any(_may_swallow(tx, context) for context in exits + blocks):
             return True
         tx = tx.parent
         instruction = tx and tx.current_instruction
     return False
+
+
+def _is_signal(tx: Any, raised: tuple[Raised, ...]) -> bool:
+    """Python itself catches some errors: in a `for` loop, or on the way to `__getattr__`."""
+    signals: tuple[type, ...] = (StopIteration, AttributeError)
+    if (
+        tx.f_code.co_name == "__getitem__"
+        and tx.parent.current_instruction.opname != "BINARY_SUBSCR"
+    ):
+        signals += (IndexError,)
+    return any(kind and issubclass(kind, signals) for kind in raised)
 
 
 def handlers(flow: Flow, instruction: Any) -> list[int]:

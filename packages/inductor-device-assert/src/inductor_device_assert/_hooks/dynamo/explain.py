@@ -16,7 +16,7 @@ from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.output_graph import OutputGraph
 
 from ..._block import current_block
-from ..._failure import unexplained
+from ..._failure import Explain, unexplained
 from ..._outline import StandIns
 from ..patches import Function, Patches
 from .arm import Arm
@@ -36,9 +36,12 @@ class Explanations:
     arms: list[tuple[Arm, Variables, list[int]]] = field(default_factory=list)
     sources: dict[Any, int] = field(default_factory=dict)
     replay: Replay | None = None
+    _globals: dict[tuple[int, str], dict[str, Any]] = field(default_factory=dict)
 
     def add(self, arm: Arm, variables: Variables) -> int:
         positions = [self.sources.setdefault(s, len(self.sources)) for s in variables.sources]
+        scope = variables.scope
+        self._globals.update({(id(scope), name): scope for name in arm.globals & scope.keys()})
         self.arms.append((arm, variables, positions))
         return len(self.arms) - 1
 
@@ -49,31 +52,27 @@ class Explanations:
         def call(*args: Any) -> Any:
             seeds = snapshot and snapshot()
             if (block := current_block()) is not None:
-                block.explain = self._explainer(args, seeds, later=True)
+                block.explain = self._explainer(args, seeds)
             try:
                 return compiled(*args[inputs])
-            except Exception as error:
+            except BaseException as error:
                 if (failure := unexplained(error)) is None:
                     raise
             finally:
                 if block is not None:
                     block.explain = None
-            raise failure.error(self._explainer(args, seeds, later=False))
+            raise failure.error(self._explainer(args, seeds))
 
         return call
 
-    def _explainer(self, args: Sequence[Any], seeds: Any, later: bool) -> Callable[[int], Any]:
-        state = self.replay and self.replay.state(seeds)
-        scopes = {}
-        if later:  # By then a step counter will have moved on.
-            for arm, variables, _ in self.arms:
-                scope = variables.scope
-                scopes.setdefault(id(scope), {}).update(
-                    (n, scope[n]) for n in arm.globals if n in scope
-                )
-        return partial(self._raised, args, state, scopes)
+    def _explainer(self, args: Sequence[Any], seeds: Any) -> Explain:
+        """It may run many calls later, by when a global such as a step counter has moved on."""
+        then = {key: scope.get(key[1]) for key, scope in self._globals.items()}
+        return partial(self._raised, args, self.replay and self.replay.state(seeds), then)
 
-    def _raised(self, args: Sequence[Any], state: Any, scopes: Any, number: int) -> Any:
+    def _raised(
+        self, args: Sequence[Any], state: Any, then: Any, number: int
+    ) -> BaseException | None:
         arm, variables, positions = self.arms[number]
         split = len(args) - len(self.sources)
         computed, reproduced = variables.shapes, not variables.shapes
@@ -84,16 +83,17 @@ class Explanations:
             computed = list(map(StandIns(trust_numbers=True).tensor, computed))
 
         def scope(real: dict[str, Any]) -> dict[str, Any]:
-            then = scopes.get(id(real), {})
-            return real if all(real.get(n) is v for n, v in then.items()) else real | then
+            moved = {n: v for (at, n), v in then.items() if at == id(real) and real.get(n) is not v}
+            return real | moved if moved else real
 
         values = Values([args[split + position] for position in positions], computed, scope)
+        kind = arm.only_error_class(variables.scope)
         try:
             arm.run(variables.rebuild(values), scope(variables.scope))
         except BaseException as error:
-            if reproduced or isinstance(error, arm.only_error_class(variables.scope) or ()):
+            if reproduced or isinstance(error, kind or ()):
                 return error.with_traceback(None)
-        return None
+        return kind and kind.__new__(kind, "?")  # The arm could not do without a real value.
 
 
 def explanations(output: Any) -> Explanations:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 import torch
-from torch._dynamo.variables import ConstantVariable, SymNodeVariable
+from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.lazy import LazyCache, LazyVariableTracker
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -46,6 +46,11 @@ class Scalar(LazyVariableTracker):
     def __init__(self, tensor: Any, kind: type | None, attempt: Attempt) -> None:
         super().__init__(_NoValue(attempt))
         self.tensor, self.kind, self.attempt = tensor, kind, attempt
+
+    def lazy_isinstance(self, cls: Any) -> bool:
+        """Whatever stock would have made of it, it is no module or list."""
+        could_be = (ConstantVariable, SymNodeVariable, TensorVariable)
+        return any(issubclass(kind, cls) for kind in could_be) and self.realize()
 
     def __repr__(self) -> str:
         return f"Scalar({self.tensor})"

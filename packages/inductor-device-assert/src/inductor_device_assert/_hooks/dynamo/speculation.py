@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise, takewhile
 from typing import Any, NoReturn
 
 import sympy
@@ -55,19 +56,22 @@ def is_undecided(symbol: Any) -> bool:
 def may_reach_check(tx: Any) -> bool:
     """Whether a value made here might decide a check. Trying in vain costs a second trace."""
     while tx is not None:
-        if flow_of(tx).last_check >= tx.instruction_pointer - 1:
+        rest = _rest_of_line(tx)
+        is_argument = any(a.startswith("CALL") and b == "POP_TOP" for a, b in pairwise(rest))
+        if is_argument or flow_of(tx).last_check >= tx.instruction_pointer - 1:
             return True
-        tx = tx.parent if _returns_from_line(tx) else None
+        tx = tx.parent if "RETURN_VALUE" in rest or "YIELD_VALUE" in rest else None
     return False
 
 
-def _returns_from_line(tx: Any) -> bool:
-    line = tx.current_instruction.positions and tx.current_instruction.positions.lineno
-    return any(
-        instruction.opname in ("RETURN_VALUE", "YIELD_VALUE") and instruction.positions
-        for instruction in tx.instructions[tx.instruction_pointer :]
-        if instruction.positions and instruction.positions.lineno == line
-    )
+def _rest_of_line(tx: Any) -> list[str]:
+    def line(instruction: Any) -> int:
+        return (instruction.positions and instruction.positions.lineno) or 0
+
+    following = tx.instructions[tx.instruction_pointer :]
+    return [
+        i.opname for i in takewhile(lambda i: line(i) <= line(tx.current_instruction), following)
+    ]
 
 
 class Attempt:
@@ -100,7 +104,7 @@ class Attempt:
     def unasked(self, tx: Any) -> Iterator[None]:
         """Trace code that eager might skip. The graph always runs it, so it must do no harm."""
         graph, effects = tx.output.graph, tx.output.side_effects
-        before = next(reversed(graph.nodes))
+        before = next(iter(reversed(graph.nodes)))
         outer = vars(effects).get("check_allowed_side_effect")
         effects.check_allowed_side_effect = lambda item: _is_local(item) or self.give_up()
         with self.trying():

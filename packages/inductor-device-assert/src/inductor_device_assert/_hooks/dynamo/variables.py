@@ -93,14 +93,17 @@ class Variables:
         return self.rebuild(values), scope
 
     def _recipe(self, variable: Any) -> Recipe:
-        if (key := id(variable)) not in self._seen:
-            self._seen[key] = lambda values: values.built[key]  # For objects that hold themselves.
+        """One that makes the value once, however many others hold it, itself included."""
+        key = id(variable)
+
+        def once(values: Values) -> Any:
+            if key not in values.built:
+                values.built[key] = make(values)
+            return values.built[key]
+
+        if key not in self._seen:
+            self._seen[key] = once
             make = self._new_recipe(variable)
-            self._seen[key] = lambda values, _=variable.__class__: (
-                values.built[key]
-                if key in values.built
-                else values.built.setdefault(key, make(values))
-            )
         return self._seen[key]
 
     def _new_recipe(self, variable: Any) -> Recipe:

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch._inductor.codegen.common import CSEProxy
 from torch._inductor.codegen.triton import TritonKernel
+from torch._inductor.ops_handler import OpCounterCSE
 from torch._inductor.virtualized import V
 
 from ..._conditions import HALF
 from ..patches import Function, Patches
 from . import emit_cpp, emit_triton
-from .nodes import WATCH, Check, Gate, Report, Watch
+from .nodes import WATCH, Check, Gate, Report, Watch, is_kind
 from .plan import plan_of
 
 
@@ -21,6 +22,7 @@ def apply(patches: Patches) -> None:
     patches.wrap(CSEProxy, "store", _store)
     patches.wrap(CSEProxy, "to_dtype", _to_dtype)
     patches.wrap(CSEProxy, "device_assert_async", _watch)
+    patches.wrap(OpCounterCSE, "_default", _count)
     emit_cpp.apply(patches)
     emit_triton.apply(patches)
 
@@ -64,16 +66,24 @@ def _store(
         original(proxy, name, index, value, mode)
 
 
-def _watch(original: Function, proxy: Any, seen: Any, message: str) -> None:
+def _watch(original: Function, proxy: Any, value: Any, message: str) -> None:
     plan, kernel = plan_of(V.graph), proxy.kernel
     if plan is None or not message.startswith(WATCH):
-        return original(proxy, seen, message)
+        return original(proxy, value, message)
     # A value that is computed anew for each of its readers brings its watch each time.
-    if (message, str(seen)) not in (done := vars(kernel).setdefault("watches_done", set())):
-        done.add((message, str(seen)))
-        word = plan.layout.flags + int(message.removeprefix(WATCH))
-        _language(kernel).watch(kernel, seen, f"({_argument(kernel, 2 * word + 1)} >> 1)")
+    if (message, str(value)) not in (done := vars(kernel).setdefault("watches_done", set())):
+        done.add((message, str(value)))
+        _, kind, number = message.split()
+        word = f"({_argument(kernel, 2 * (plan.layout.flags + int(number)) + 1)} >> 1)"
+        _language(kernel).watch(kernel, is_kind(value, kind).value, word)
     return None
+
+
+def _count(original: Function, counter: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """Counted as ops, watches would have Inductor keep more values in memory."""
+    if name == "device_assert_async" and args[1].startswith(WATCH):
+        return None
+    return original(counter, name, args, kwargs)
 
 
 def _to_dtype(original: Function, proxy: Any, x: Any, dtype: Any, *args: Any, **kwargs: Any) -> Any:

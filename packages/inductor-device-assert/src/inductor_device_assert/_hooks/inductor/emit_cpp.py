@@ -17,7 +17,6 @@ from ..patches import Function, Patches
 from . import host_code
 
 _ARGUMENT = "record_address"
-_SUMS = {("isnan", True): "nan", ("not nan", False): "nan", ("finite", False): "finite"}
 
 
 def apply(patches: Patches) -> None:
@@ -64,7 +63,7 @@ def check(kernel: Any, offset: Any, element: Any, ok: Any, values: list[Any], co
 
 
 def watch(kernel: Any, seen: Any, word: str) -> None:
-    _when(kernel, seen, True, f"{_record(kernel, 'int64_t')}[{word}] = 1;")
+    _when(kernel, seen, True, f"{_record(kernel, 'int64_t')}[{word}] = 1;", once=True)
 
 
 def _in_lane(value: Any) -> str:
@@ -82,70 +81,74 @@ def _word(value: Any) -> str:
     return f"static_cast<int64_t>({_in_lane(value)})"
 
 
-def _when(kernel: Any, flag: Any, value: bool, action: str) -> None:
-    """Run the action for each lane in which the flag has the value.
+def _when(kernel: Any, flag: Any, value: bool, action: str, once: bool = False) -> None:
+    """Run the action for each lane in which the flag has the value, or `once` for them all.
 
     One branch serves all of a loop body's checks. It need only be taken whenever one of them has
-    something to do, so it tests less than they do: lanes past the loop's end are left in.
+    something to do, so it tests less than they do: lanes that hold garbage are left in.
     """
-    lanes = cexpr_index(kernel.num_elems) if isinstance(kernel, CppVecKernel) else "1"
-    holds = f"{'' if value else '!'}{_in_lane(flag)}"
-    loop = f'_Pragma("GCC unroll 1") for (int64_t lane = 0; lane < {lanes}; ++lane) if ({holds}) {{ {action} }}'
+    lanes = kernel.num_elems if isinstance(kernel, CppVecKernel) else 1
+    mask = kernel._load_mask
+    if once and flag.is_vec and mask is None and lanes == kernel.tiling_factor:
+        code = f"if (!{flag}.all_zero()) {action}"
+    else:
+        holds = [*([_in_lane(mask)] if mask else []), f"{'' if value else '!'}{_in_lane(flag)}"]
+        loop = f"for (int64_t lane = 0; lane < {cexpr_index(lanes)}; ++lane)"
+        code = f'_Pragma("GCC unroll 1") {loop} if ({" && ".join(holds)}) {{ {action} }}'
     is_scoped = kernel.compute is kernel.loads  # Inside the lambda of a masked load.
     lines = kernel.compute if is_scoped else kernel.stores
     branch = vars(lines).setdefault("assert_branch", _Branch())
-    branch.add(kernel, flag, value, loop)
-    lines._lines = [line for line in lines._lines if not (branch.line and line is branch.line)]
-    lines.writeline(branch.text())
+    branch.add(kernel, flag, value, code)
+    lines._lines = [line for line in lines._lines if line is not branch.line]
+    is_vector = isinstance(kernel, CppVecKernel)
+    lines.writeline(branch.text(kernel._get_mask_type(torch.float) if is_vector else ""))
     branch.line = lines._lines[-1]
 
 
 @dataclass
 class _Branch:
     line: Any = None
-    loops: list[str] = field(default_factory=list)
+    body: list[str] = field(default_factory=list)
     tests: list[str] = field(default_factory=list)
     masks: list[str] = field(default_factory=list)
     """Vectors of flags that should all be true."""
     total: str = ""
-    """A sum that is NaN if any of the vectors that are tested for NaN or infinity holds one."""
+    """A sum that is NaN if any of the vectors that are tested for NaN or infinity holds one.
 
-    def add(self, kernel: Any, flag: Any, value: bool, loop: str) -> None:
-        self.loops.append(loop)
+    That is one instruction for each, where a comparison and its mask take four.
+    """
+
+    def add(self, kernel: Any, flag: Any, value: bool, code: str) -> None:
+        self.body.append(code)
         subject, test = getattr(flag, "subject", (None, None))
         if not flag.is_vec:
             self.tests.append(f"{'' if value else '!'}{flag}")
-        elif (
-            subject is None
-            or (test, value) not in _SUMS
-            or kernel._get_num_vectors(torch.float) != 1
-        ):
-            self.masks.append(f"{'~' if value else ''}{kernel._get_mask_cast(flag, torch.float)}")
-        elif _SUMS[test, value] == "nan":
+        elif (test, value) in (("nan", True), ("not nan", False)):
             self.total = f"({self.total} + {subject})" if self.total else str(subject)
-        else:
-            zero = "at::vec::Vectorized<float>(0)"
+        elif (test, value) == ("finite", False):
+            zero = f"decltype({subject})(0.0f)"
             self.total = f"at::vec::fmadd({subject}, {zero}, {self.total or zero})"
+        else:
+            self.masks.append(f"{'~' if value else ''}{kernel._get_mask_cast(flag, torch.float)}")
 
-    def text(self) -> str:
-        tests = list(self.tests)
-        if self.masks:
-            tests.append(f"!({' & '.join(self.masks)}).all_masked()")
-        if self.total:
-            tests.append(f"({self.total}).has_inf_nan()")
-        return f"if (C10_UNLIKELY({' || '.join(tests)})) {{ {' '.join(self.loops)} }}"
+    def text(self, mask_type: str) -> str:
+        masks = self.masks + [f"{mask_type}(total == total)"] * bool(self.total)
+        tests = self.tests + [f"!({' & '.join(masks)}).all_masked()"] * bool(masks)
+        start = f"auto total = {self.total}; " * bool(self.total)
+        return f"if ({start}C10_UNLIKELY({' || '.join(tests)})) {{ {' '.join(self.body)} }}"
 
 
 def _update_on_args(original: Function, result: Any, op: str, args: Any, kwargs: Any) -> None:
-    """Follow `isnan(x)`, `abs(x) < inf` and their negations, which have a faster test."""
+    """Follow `x != x`, `abs(x) < inf` and the like, for which `_Branch` has a faster test."""
     original(result, op, args, kwargs)
     first: Any = args[0] if args else None
     subject, test = getattr(first, "subject", (None, None))
-    if op in ("isnan", "abs") and getattr(first, "is_vec", False) and first.dtype == torch.float:
-        result.subject = first, op
+    is_floats = getattr(first, "is_vec", False) and first.dtype == torch.float
+    if is_floats and (op == "abs" or (op in ("ne", "eq") and first is args[1])):
+        result.subject = first, {"abs": "abs", "ne": "nan", "eq": "not nan"}[op]
     elif op == "lt" and test == "abs" and getattr(args[1], "is_limit", False):
         result.subject = subject, "finite"
-    elif op == "logical_not" and test == "isnan":
+    elif op == "logical_not" and test == "nan":
         result.subject = subject, "not nan"
     elif op == "constant" and first == math.inf:
         result.is_limit = True

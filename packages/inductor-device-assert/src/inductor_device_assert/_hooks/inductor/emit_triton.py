@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -23,6 +24,9 @@ from . import host_code
 from .plan import Plan, plan_of
 
 _ARGUMENT = "record_ptr"
+_SMALL = 1 << 14
+"""Up to this many elements, a kernel's time is latency, and instructions are free."""
+_LARGE = 1 << 21
 
 
 def apply(patches: Patches) -> None:
@@ -32,6 +36,13 @@ def apply(patches: Patches) -> None:
 
 
 def _codegen_kernel(original: Function, kernel: Any, *args: Any, **kwargs: Any) -> str:
+    only_reads = not (kernel.args.output_buffers or kernel.args.inplace_buffers)
+    if only_reads and kernel.args.workspace_args and len(kernel.numels) == 2 and plan_of(V.graph):
+        # With one load in flight for each thread, it would get half of the memory's bandwidth.
+        is_large = V.graph.sizevars.statically_known_geq(kernel.numels["x"], _LARGE)
+        kernel.min_elem_per_thread = max(
+            kernel.min_elem_per_thread, 16 * (is_large and _may_use_ptx(kernel))
+        )
     if not hasattr(kernel, "traps"):
         return original(kernel, *args, **kwargs)
     # This flag is also what makes Triton keep `tl.device_assert`.
@@ -40,12 +51,14 @@ def _codegen_kernel(original: Function, kernel: Any, *args: Any, **kwargs: Any) 
 
 
 def _bench(original: Function, tuner: Any, launcher: Any, *args: Any, **kwargs: Any) -> float:
-    """Use one scratch record. Copying it in the timed loop is noise enough to pick a slow config."""
+    """Copy the record once. Copying it in the timed loop is noise enough to pick a slow config."""
     mutated = tuner.mutated_arg_names
     if _ARGUMENT not in mutated:
         return original(tuner, launcher, *args, **kwargs)
     scratch, position = list(args), tuner.fn.arg_names.index(_ARGUMENT)
-    scratch[position] = torch.zeros_like(args[position])
+    scratch[position] = args[position].clone()
+    if sum(map(torch.is_tensor, args)) == 1:  # A report, which must not post from a copy.
+        scratch[position][layout.FAILURE] = layout.LATCH
     tuner.mutated_arg_names = [name for name in mutated if name != _ARGUMENT]
     try:
         return original(tuner, launcher, *scratch, **kwargs)
@@ -87,13 +100,17 @@ def check(kernel: Any, offset: Any, element: Any, ok: Any, values: list[Any], co
     index = kernel.indexing(element, dense_indexing=True).index_str
     bad = kernel.cse.newvar(dtype=torch.bool, shape=ok.shape)
     shown = "".join(f"{value}, " for value in values)
-    kernel.stores.splice(
-        f"""
-        {bad} = (({ok} == 0){in_range}) & tl.full([1], True, tl.int1)
-        if checks.in_block({bad}, {_may_use_ptx(kernel)}):
-            checks.fail({_record(kernel)}, {code}, {bad}, {index}, ({shown}))
-        """
-    )
+    lines, arguments = kernel.stores, f"{_record(kernel)}, {code}, {bad}, {index}"
+    lines.writeline(f"{bad} = (({ok} == 0){in_range}) & tl.full([1], True, tl.int1)")
+    if (
+        not values
+        and _may_use_ptx(kernel)
+        and V.graph.sizevars.statically_known_leq(math.prod(kernel.numels.values()), _SMALL)
+    ):
+        lines.writeline(f"checks.fail_each({arguments})")
+    else:
+        lines.writeline(f"if checks.in_block({bad}, {_may_use_ptx(kernel)}):")
+        lines.writeline(f"    checks.fail({arguments}, ({shown}))")
     if not kernel.inside_reduction:
         kernel.outside_loop_vars.update([ok, *values])
 

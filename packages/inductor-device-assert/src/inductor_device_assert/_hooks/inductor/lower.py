@@ -22,6 +22,7 @@ from .protect import Protector, runs_subgraph
 from .rewrite import check_results, find_tests, fused_assert, result_assert, rewrite, unfused_assert
 from .stamp import asserts
 from .watch import Watches
+from .watcher import Watcher
 
 
 def apply(patches: Patches) -> None:
@@ -44,11 +45,7 @@ def _init(original: Function, graph: Any, gm: GraphModule, *args: Any, **kwargs:
     original(graph, gm, *args, **kwargs)
     if plan:
         graph.assert_protector = Protector(graph, plan)
-        graph.assert_watches = {
-            node: numbers
-            for node, numbers in (watches.numbers.items() if watches else ())
-            if not watches.sites[min(numbers.values())].parameter  # type: ignore[union-attr]
-        }
+        graph.assert_watcher = Watcher(watches, graph.assert_protector)
 
 
 def _make_plan(graph: Any, gm: GraphModule, watches: Watches | None) -> Plan | None:
@@ -64,25 +61,25 @@ def _make_plan(graph: Any, gm: GraphModule, watches: Watches | None) -> Plan | N
 def _call_function(original: Function, graph: Any, *args: Any, **kwargs: Any) -> Any:
     """This is before Inductor decides whether to keep the result in memory."""
     result = original(graph, *args, **kwargs)
-    numbers = getattr(graph, "assert_watches", {}).pop(graph.current_node, None)
-    return protector_of(graph).watch(result, numbers) if numbers and result is not None else result
+    return graph.assert_watcher.result(graph.current_node, result) if plan_of(graph) else result
 
 
 def _run_node(original: Function, graph: Any, node: Node) -> Any:
     protector = protector_of(graph)
-    if protector is None or node.target in (fused_assert, unfused_assert, result_assert):
+    if protector is None:
         return original(graph, node)
     with _lowering_of(graph, node):
-        harmless = protector.harmless_operands(node)
-    operands = {operand: graph.env[operand] for operand in harmless}
+        changed = protector.harmless_operands(node) | graph.assert_watcher.operands(node, graph.env)
+    operands = {operand: graph.env[operand] for operand in changed}
     start, code = len(graph.operations), protector.plan.next_code
-    graph.env.update(harmless)
+    graph.env.update(changed)
     result = original(graph, node)
     graph.env.update(operands)
+    if node.target in (fused_assert, unfused_assert, result_assert):
+        return result
     operations = [op for op in graph.operations[start:] if not isinstance(op, ORDERING)]
     with _lowering_of(graph, node):
-        if numbers := graph.assert_watches.pop(node, None):  # An input, or a constant.
-            result = protector.watch(result, numbers)
+        result = graph.assert_watcher.result(node, result)  # An input, or a constant.
         protector.protect(node, operations, code)
         for operation in operations:
             if runs_subgraph(node, operation) and _runs_asserts(node):

@@ -5,15 +5,17 @@ None of them holds data. Their names exist so that the scheduler can order them.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch._inductor import ir
 from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
-WATCH = "watch "
+WATCH = "watch"
 
 
 def elementwise(x: Any, dtype: torch.dtype, function: Callable[[Any], Any]) -> Any:
@@ -26,12 +28,19 @@ def elementwise(x: Any, dtype: torch.dtype, function: Callable[[Any], Any]) -> A
     )
 
 
+def is_kind(value: Any, kind: str) -> Any:
+    """`isnan` or `isinf`. Some versions compile those to a loop over the lanes of a vector."""
+    if kind == "nan":
+        return ops.ne(value, value)
+    return ops.eq(ops.abs(value), ops.constant(math.inf, torch.float32))
+
+
 def watched(x: Any, numbers: dict[str, int]) -> Any:
     """`x`, computed so that a NaN or an infinity in it sets the flag of that kind's watch."""
 
     def look(value: Any) -> Any:
         for kind, number in numbers.items():
-            ops.device_assert_async(getattr(ops, f"is{kind}")(value), f"{WATCH}{number}")
+            ops.device_assert_async(value, f"{WATCH} {kind} {number}")
         return value
 
     return elementwise(x, x.get_dtype(), look)
@@ -89,13 +98,12 @@ class Check(RecordWriter):
         if all(stride == step for _, stride, step in dims):
             return offset
         # A layout may be padded, so the next stride up is not always size times stride.
-        dims.sort(
-            key=lambda dim: V.graph.sizevars.shape_env.size_hint(dim[1], allow_none=True) or 0
-        )
-        position = 0
+        hint = V.graph.sizevars.shape_env.size_hint
+        dims.sort(key=lambda dim: hint(sympy.sympify(dim[1]), allow_none=True) or 0)
+        position = sympy.S.Zero
         for _, stride, step in reversed(dims):
-            position += FloorDiv(offset, stride) * step
-            offset = ModularIndexing(offset, 1, stride)
+            position += FloorDiv(offset, sympy.sympify(stride)) * step
+            offset = ModularIndexing(offset, sympy.S.One, sympy.sympify(stride))
         return position
 
 

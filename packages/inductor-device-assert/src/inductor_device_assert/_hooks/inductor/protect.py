@@ -22,7 +22,7 @@ from ..._runtime import needs_call
 from ..._site import Site
 from .. import hazards
 from ..ops import bodies
-from .nodes import Check, Gate, Watch, elementwise, watched
+from .nodes import Check, Gate, elementwise
 from .plan import CPP, TRITON, Plan
 from .timeline import CPU, Timeline
 
@@ -39,7 +39,7 @@ class Protector:
         self._graph = graph
         self._timeline = Timeline(graph, plan)
         self._flags: dict[tuple[torch.device, int], list[Any]] = {}
-        self._watches: dict[str, list[Any]] = {}
+        self._watches: dict[str | None, list[Any]] = {}
         self._from_data = hazards.data_dependent(graph.module.graph)
 
     def add_check(self, site: Site, device: torch.device, ok: Any, shown: list[Any]) -> None:
@@ -52,17 +52,8 @@ class Protector:
         self._timeline.add_checks(record, [check, *watches])
         self.plan.sites.append(site)
 
-    def watch(self, x: Any, numbers: dict[str, int]) -> Any:
-        """Returns what to use in place of `x`."""
-        if (record := self.plan.record_on(x.get_device())) is None:
-            return x
-        storage = x.data if isinstance(x, ir.TensorBox) else None
-        if isinstance(storage, ir.StorageBox) and isinstance(storage.data, ir.Pointwise):
-            return watched(x, numbers)
-        load = watched(x, numbers).make_loader()
-        node = Watch.create(x.get_device(), x.get_size(), lambda index: ops.isnan(load(index)), 0)
-        self._watches.setdefault(record, []).append(node)
-        return x
+    def add_watch(self, node: Any) -> None:
+        self._watches.setdefault(self.plan.record_on(node.get_device()), []).append(node)
 
     def add_unfused_check(self, site: Site, condition: Any) -> None:
         """Hand the condition to ATen's own op, which throws the site's text, or on a GPU traps."""

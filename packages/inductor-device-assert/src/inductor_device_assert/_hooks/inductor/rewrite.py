@@ -24,7 +24,7 @@ from ..._conditions import (
 )
 from ..._site import Site
 from ..ops import SHOWN
-from .nodes import elementwise
+from .nodes import elementwise, is_kind
 from .partition import INHERIT, PASSED
 from .plan import Plan, condition_device, protector_of
 from .redundancy import Redundancy
@@ -75,6 +75,7 @@ def check_results(watches: Watches) -> None:
         device, site = value.meta["val"].device, watches.result_site(value).encode()
         nothing = _insert(before, result_assert, (device, value, tuple(watches.kinds), site), value)
         nothing.meta = {**value.meta, "val": None}
+        watches.carriers[value] = nothing, value
 
 
 def _site(node: Node) -> Site:
@@ -98,14 +99,18 @@ def _compare_as_stored(condition: Any) -> None:
     """Kernels hold half-precision values as float32, where 70000 is finite and 1e-9 is positive."""
     replaced = []
     for node in logic_nodes(condition):
+        source: Any = node.args[0]
         if operand := finite_operand(node):
             node.replace_all_uses_with(_insert(node, is_finite, (operand,), node))
             replaced.append(node)
-            continue
-        for operand in node.all_input_nodes:
-            is_half = getattr(operand.meta.get("val"), "dtype", None) in HALF
-            if is_half and operand.target is not as_stored and packet(node) is not aten.isnan:
-                node.replace_input_with(operand, _insert(node, as_stored, (operand,), operand))
+        elif packet(node) is aten.isnan and source.meta["val"].is_floating_point():
+            node.replace_all_uses_with(_insert(node, is_nan, (source,), node))
+            replaced.append(node)
+        else:
+            for operand in node.all_input_nodes:
+                is_half = getattr(operand.meta.get("val"), "dtype", None) in HALF
+                if is_half and operand.target is not as_stored:
+                    node.replace_input_with(operand, _insert(node, as_stored, (operand,), operand))
     for node in replaced:
         _erase(node)
 
@@ -131,7 +136,10 @@ def _erase(node: Node) -> None:
         operands = node.all_input_nodes
         node.graph.erase_node(node)
         for operand in operands:
-            is_op = isinstance(operand.target, torch._ops.OpOverload) or operand.target is is_finite
+            is_op = isinstance(operand.target, torch._ops.OpOverload) or operand.target in (
+                is_finite,
+                is_nan,
+            )
             if is_op and not (operand.users or operand.is_impure()):
                 unused.append(operand)
 
@@ -152,6 +160,11 @@ def truth(x: Any, want: bool) -> Any:
 def copy(x: Any) -> Any:
     """Inductor saves an unrealized value before its source changes, but not the source itself."""
     return elementwise(x, x.get_dtype(), lambda v: v)
+
+
+@_lowering
+def is_nan(x: Any) -> Any:
+    return elementwise(x, torch.bool, lambda v: is_kind(v, "nan"))
 
 
 @_lowering
@@ -194,7 +207,7 @@ def fused_assert(device: torch.device, ok: Any, values: list[Any], text: str) ->
 def result_assert(device: torch.device, x: Any, kinds: tuple[str, ...], text: str) -> None:
     protector = protector_of(V.graph)
     if kinds == ("nan",):
-        ok = truth(lowering.isnan(x), False)
+        ok = truth(is_nan(x), False)
     else:
         ok = (
             is_finite(x)

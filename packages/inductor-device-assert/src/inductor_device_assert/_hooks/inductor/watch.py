@@ -52,6 +52,8 @@ class Watches:
         self.numbers: dict[Node, dict[str, int]] = {}
         self.results: list[tuple[Node, Node]] = []
         """Each value that must be clean, and the node before which it must be known to be."""
+        self.carriers: dict[Node, tuple[Node, Node]] = {}
+        """A pointwise op that reads all of a watched node, and its operand. It can do the watching."""
         self._selection = selection
         self._static, is_backward = gm.meta[_INPUTS]
         self._phase = " in backward" if is_backward else ""
@@ -75,6 +77,11 @@ class Watches:
             return None
         return cls(gm, selection)
 
+    def in_kernels(self) -> Iterator[tuple[Node, dict[str, int]]]:
+        for node, numbers in self.numbers.items():
+            if not self.sites[min(numbers.values())].parameter:
+                yield node, numbers
+
     def result_site(self, node: Node) -> Site:
         what = " or ".join(KINDS[kind][0] for kind in self.kinds)
         message = f"a result holds {what}{self._phase}"
@@ -87,9 +94,10 @@ class Watches:
         everywhere = self._selection.modules is None
         for node in nodes:
             for value, before in _published(node):
-                is_saved = self._phase and _base(value).op == "placeholder"
-                if _is_float(value) and not is_saved and (everywhere or self._covers(value)):
-                    yield value, before
+                # An input that is handed back, such as a cache, may never have been filled.
+                is_input = node.op == "output" and _base(value).op == "placeholder"
+                if _is_float(value) and not is_input and (everywhere or self._covers(value)):
+                    yield _unshaped(value), before
             if not everywhere and node.op == "call_function" and not self._covers(node):
                 leaving = (x for x in node.all_input_nodes if _is_float(x) and self._covers(x))
                 yield from ((value, node) for value in leaving)
@@ -101,6 +109,8 @@ class Watches:
         for node in reversed(nodes):
             if (later := readers.get(node)) is None or not _may_be_nan(node.meta.get("val")):
                 continue
+            if self._phase and node.meta.get("partitioner_tag") == "is_forward":
+                continue  # Computed again from what was saved, and watched the first time.
             is_outside = not self._covers(node)
             if is_outside or (_is_float(node) and not self._is_transparent(node)):
                 written_as = (
@@ -112,6 +122,11 @@ class Watches:
                     wanted.add(node)
                 later = {written_as}
             for operand in () if is_outside else node.all_input_nodes:
+                if (
+                    torch.Tag.pointwise in getattr(node.target, "tags", ())
+                    or packet(node) is prims.convert_element_type
+                ):
+                    self.carriers[_unshaped(operand)] = node, operand
                 readers.setdefault(operand, set()).update(later)
         return wanted
 
@@ -186,8 +201,20 @@ def _published(node: Node) -> Iterator[tuple[Node, Node]]:
             yield from ((x, node.next) for x in written)
 
 
+def _unshaped(node: Any) -> Node:
+    """The node of which this is a rearrangement."""
+    while (
+        packet(node) in (aten.permute, aten.reshape, aten.view, aten.unsqueeze)
+        and node.target is not aten.view.dtype
+    ):
+        node = node.args[0]
+    return node
+
+
 def _base(node: Any) -> Node:
-    while getattr(node.target, "is_view", False):
+    while getattr(node.target, "is_view", False) or str(node.target).rpartition(".")[0].endswith(
+        "_"
+    ):
         node = node.args[0]
     return node
 
