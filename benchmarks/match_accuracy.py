@@ -98,7 +98,10 @@ def flagged(tool: str, model, args, reference: ExportedProgram, fault: Fault | N
     if tool == "tap_compare":
         from executorch.devtools import intermediate_output_tap as tap
 
-        rules = tap.select_all_call_function(), tap.FULL_TENSOR
+        def is_tensor(node: torch.fx.Node) -> bool:  # By default it taps asserts too, and raises.
+            return tap.select_all_call_function()(node) and torch.is_tensor(node.meta.get("val"))
+
+        rules = is_tensor, tap.FULL_TENSOR
         table, _ = tap.tap_compare(model, args, planting(fault), rules=rules)
         return [(name,) for name in table.node_name[table.sqnr_db < 80]]
     if tool == "Inspector":

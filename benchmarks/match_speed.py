@@ -5,6 +5,7 @@ Needs ExecuTorch, timm and transformers, and Linux for the memory figures.
 """
 
 import argparse
+import itertools
 import json
 import re
 import statistics
@@ -80,8 +81,15 @@ def child(job: str, *arguments: str) -> None:
     """Do one job in a process of its own, and print its time and the memory that it added."""
     from executorch.devtools import Inspector
 
+    def linear() -> torch.nn.Module:
+        return torch.nn.Linear(32, 32)
+
     if job == "budget":
-        model, args = models.load("resnet18", batch=32)
+        if arguments[2] == "resnet18":
+            model, args = models.load("resnet18", batch=32)
+        else:
+            layers = (make() for _ in range(32) for make in (linear, torch.nn.Sigmoid))
+            model, args = torch.nn.Sequential(*layers), (torch.randn(1 << 17, 32),)
         ours.compare(model, (args[0][:2],), backend="eager")
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, start = resident("VmRSS"), time.perf_counter()
@@ -121,11 +129,11 @@ def dump(rounds: int) -> None:
 
 
 def budget(rounds: int) -> None:
-    print("memory_budget, resnet18 with a batch of 32, whose intermediates are 1.0 GiB")
-    for backend in ("eager", "xnnpack"):
-        for mebibytes in (8192, 2048, 800):
-            seconds, added, _, rows = spawn("budget", backend, mebibytes << 20)
-            print(f"  {backend:8}{mebibytes:5} MiB: +{added:4} MiB, {seconds:5.1f} s, {rows} rows")
+    print("memory_budget, on models whose intermediates are 1.0 GiB")
+    for model, small in (("resnet18", 1024), ("64 small ops", 512)):
+        for backend, mebibytes in itertools.product(("eager", "xnnpack"), (8192, small)):
+            seconds, added, *_ = spawn("budget", backend, mebibytes << 20, model)
+            print(f"  {model:14}{backend:8}{mebibytes:5} MiB: +{added:4} MiB, {seconds:5.1f} s")
 
 
 if __name__ == "__main__":

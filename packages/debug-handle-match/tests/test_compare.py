@@ -1,4 +1,5 @@
 import copy
+import gc
 import math
 import random
 import weakref
@@ -241,6 +242,18 @@ def test_the_budget_bounds_what_is_held(net):
     parts = compare(model, (x,), spoiled(model, 6), backend, memory_budget=25 * x.nbytes)
     assert parts.rows == whole.rows and len(whole.rows) == 30
     assert len(peaks) > 4 and max(peaks) <= 12 * x.nbytes
+
+
+def test_nothing_outlives_a_call(chain):
+    programs = []
+
+    def backend(program, inputs):
+        programs.append(weakref.ref(program.graph_module))
+        return backends.Eager()(program, inputs)
+
+    compare(chain, (X,), backend=backend)
+    assert [ref() for ref in programs] == [None, None]
+    assert gc.get_freeze_count() == 0
 
 
 def test_progress_is_shown_when_asked_for(chain, capsys):

@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Container, Hashable, Mapping
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node, map_arg
 
 from . import _ops
@@ -140,10 +139,4 @@ def _operands(node: Node, ours: Node | None) -> list[tuple[Node, Node | None]]:
 
 
 def _alike(theirs: Node, ours: Node) -> bool:
-    """Whether the two can hold the same value, going by their shapes."""
-    a, b = theirs.meta.get("val"), ours.meta.get("val")
-    if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
-        return isinstance(a, tuple | list) and isinstance(b, tuple | list)
-    sizes = zip(a.shape, b.shape, strict=False)
-    fixed = all(x == y for x, y in sizes if isinstance(x, int) and isinstance(y, int))
-    return fixed and a.dim() == b.dim() and a.is_floating_point() == b.is_floating_point()
+    return _ops.alike(theirs.meta.get("val"), ours.meta.get("val"))

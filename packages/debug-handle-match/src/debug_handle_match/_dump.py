@@ -1,6 +1,7 @@
 """`compare_dump`: judge the values that a device logged."""
 
 import functools
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -60,6 +61,7 @@ def compare_dump(
     with blaming(f"the ETRecord {etrecord} can't be read"):
         record = reader.read(etrecord, method)
     reference = edge = Model(record.reference)
+    reference.readers = record.weights
     if args is None and kwargs is None and record.inputs is not None:
         with blaming("the record's representative inputs don't fit its program"):
             args, kwargs = nest(record.reference, record.inputs)
@@ -71,7 +73,6 @@ def compare_dump(
         ours = {theirs: node for node, theirs in align(reference, edge).items()}
     events = Events(record, edge, run)
     _origin.check_instructions(events)
-    survey(reference)
 
     def sketches(nodes: Collection[Node]) -> dict[Node, Sketch]:
         theirs = {ours[node]: node for node in nodes if node in ours}
@@ -79,10 +80,15 @@ def compare_dump(
 
     values, strays = events.values(sketches)
     seen = {ours[node]: value for node, value in values.items() if node in ours}
-    _origin.check_shapes(reference, seen)
     declared = {ours[n]: n.meta["val"].dtype for n in values if n in ours and _ops.is_tensor(n)}
     judge = Judge(reference, limits, declared)
     verdicts = reconcile(judge(seen, seen), functools.partial(judge, seen), keep=reference.outputs)
+    if any(verdict.wrong for verdict in verdicts.values()):  # Agreement shows them to be sound.
+        with blaming(f"the weights in the ETRecord {etrecord} are damaged"):
+            record.verify_weights()
+    if any(math.isnan(verdict.error) for verdict in verdicts.values()):
+        survey(reference)  # It raises, with the reason why the reference can't run.
+    _origin.check_shapes(reference, seen)
     if check_origin:
         _origin.check_values(reference, events, seen, verdicts)
     return report(reference, "the device", verdicts, unexposable(reference), [], tuple(strays))

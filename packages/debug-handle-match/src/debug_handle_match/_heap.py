@@ -1,6 +1,8 @@
-"""Keep Python's garbage collector from slowing a comparison."""
+"""Keep the garbage collector from slowing a comparison, and the allocator from swelling it."""
 
+import ctypes
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,4 +21,11 @@ def settled() -> Iterator[None]:
     try:
         yield
     finally:
+        gc.collect()  # Graphs are cycles that hold weights. The next block would freeze them.
         gc.unfreeze()
+
+
+def trim() -> None:
+    """Hand freed memory back. glibc keeps a freed tensor's pages, and seldom reuses them."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)

@@ -50,25 +50,21 @@ class Judge:
     ) -> dict[Node, Verdict]:
         """Judge `targets`, given what was `seen` in one run of the runtime, less the `hidden`."""
         model = self.model
-        errors = self._inherited(seen, targets)
-        known = {n: v for n, v in seen.items() if n not in hidden and _fits(model, n, v)}
-        verdicts = {n: Verdict(*region(model, n, known), errors.get(n, 0.0)) for n in targets}
+        known = {n: v for n, v in seen.items() if n not in hidden and _fits(n, v)}
+        drawn = {n: v for n, v in known.items() if _ops.is_random(n)}
+        verdicts = {node: Verdict(*region(model, node, known)) for node in targets}
         suspects = {}
-        for node, ours, indexed in replay(model, targets, known):
-            spoiled = any(errors.get(read) == math.inf for read in verdicts[node].reads)
-            if suspect := self._measure(verdicts[node], seen, ours, indexed, spoiled):
+        # The reference runs twice in step: on its own values, and on the runtime's.
+        runs = zip(replay(model, targets, drawn), replay(model, targets, known), strict=True)
+        for (node, *plain), (_, ours, indexed) in runs:
+            verdict = verdicts[node]
+            verdict.error = 0.0 if node in drawn else _gap(node, seen[node], *plain)
+            spoiled = any(verdicts[n].error == math.inf for n in verdict.reads if n in verdicts)
+            if suspect := self._measure(verdict, seen, ours, indexed, spoiled):
                 suspects[node] = suspect
         for node, over in unexplained(model, suspects, known).items():
             _convict(verdicts[node], suspects[node].got, suspects[node].want, over)
         return verdicts
-
-    def _inherited(self, seen: Mapping[Node, Any], targets: Collection[Node]) -> dict[Node, float]:
-        """Each target's distance from a run of the reference on the same random numbers."""
-        drawn = {n: v for n, v in seen.items() if _ops.is_random(n) and _fits(self.model, n, v)}
-        return {
-            node: 0.0 if node in drawn else _gap(node, seen[node], ours, indexed)
-            for node, ours, indexed in replay(self.model, targets, drawn)
-        }
 
     def _measure(
         self, verdict: Verdict, seen: Mapping[Node, Any], ours: Any, indexed: Any, spoiled: bool
@@ -162,14 +158,9 @@ def _mismatch(theirs: Any, ours: Any) -> str:
     return ""
 
 
-def _fits(model: Model, node: Node, value: Any) -> bool:
+def _fits(node: Node, value: Any) -> bool:
     """Whether later ops can read `value`. A shape that depends on data may differ from ours."""
-    like = model.layouts.get(node)
-    if like is None or not isinstance(value, torch.Tensor) or _is_float(value) != _is_float(like):
-        return False
-    fixed = (isinstance(size, int) for size in node.meta["val"].shape)
-    sizes = zip(fixed, value.shape, like.shape, strict=False)
-    return value.dim() == like.dim() and all(a == b for is_fixed, a, b in sizes if is_fixed)
+    return _ops.alike(value, node.meta.get("val")) and isinstance(value, torch.Tensor)
 
 
 def _is_float(value: Any) -> bool:

@@ -1,7 +1,7 @@
 """A private copy of an exported program, in the form that the other steps work on."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -41,6 +41,8 @@ class Model:
         self.order = {node: index for index, node in enumerate(self.graph.nodes)}
         #: The value of each placeholder, once `bind` has been called.
         self.values: dict[Node, Any] = {}
+        #: By name, a reader for each weight that is left on disk until an op needs it.
+        self.readers: Mapping[str, Callable[[], torch.Tensor]] = {}
         #: For each node that has run, a tensor on the meta device with its shape and strides.
         self.layouts: dict[Node, torch.Tensor] = {}
 

@@ -100,3 +100,12 @@ def quantizes(node: Node) -> bool:
 
 def dequantizes(node: Node) -> bool:
     return name(node).startswith(("dequantize_", "fake_quantize_"))
+
+
+def alike(a: Any, b: Any) -> bool:
+    """Whether two tensors, real or traced, can be the same value. Any two tuples can."""
+    if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
+        return isinstance(a, tuple | list) and isinstance(b, tuple | list)
+    sizes = zip(a.shape, b.shape, strict=False)
+    fixed = all(x == y for x, y in sizes if isinstance(x, int) and isinstance(y, int))
+    return fixed and a.dim() == b.dim() and a.is_floating_point() == b.is_floating_point()

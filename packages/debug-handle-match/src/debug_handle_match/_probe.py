@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 from . import _expose, _ops
 from ._align import align
 from ._errors import BackendError
+from ._heap import trim
 from ._judge import Judge, Verdict
 from ._model import Model
 from ._reconcile import reconcile
@@ -108,6 +109,7 @@ class Probe:
             del seen
             if index + 1 < len(batches):
                 gc.collect()  # Graphs are cycles, and a backend's may hold the values still.
+                trim()
         return verdicts
 
     def _lower(self, model: Model, exposed: list[Node]) -> dict[Node, Any]:

@@ -11,7 +11,10 @@ from torch.fx import Node, map_arg
 
 from . import _indices
 from ._errors import InputError, summary
+from ._heap import trim
 from ._model import Model
+
+_TRIM_EVERY = 128 << 20
 
 #: Given an op, one of its inputs and that input's value, returns the value to use instead.
 Jitter = Callable[[Node, Node, torch.Tensor], torch.Tensor]
@@ -68,10 +71,16 @@ def replay(
     }
     uses = Counter(read for group in reads.values() for read in group)
     values: dict[Node, Any] = {}
-    for node in sorted(runs, key=model.order.__getitem__):
+    made = 0
+    for node in _schedule(model, runs):
         value = _run(model, node, values, jitter) if runs[node] else None
         if isinstance(value, torch.Tensor) and node not in model.layouts:
             model.layouts[node] = torch.empty_like(value, device="meta")
+        if node.op != "placeholder" and node in model.layouts and runs[node]:
+            made += model.layouts[node].nbytes
+            if made > _TRIM_EVERY:
+                made = 0
+                trim()
         if node in targets:
             yield node, value, values[indexed[node]] if node in indexed else None
         if node in known and uses[node] + (node in model.memory.tangled):
@@ -81,6 +90,16 @@ def replay(
         for read in (*reads[node], node):
             if not uses[read]:
                 values.pop(read, None)
+
+
+def _schedule(model: Model, nodes: Collection[Node]) -> list[Node]:
+    """Execution order, with each placeholder put off until it is needed."""
+
+    def turn(node: Node) -> float:
+        readers = [model.order[n] for n in node.users if n in nodes and node.op == "placeholder"]
+        return min(readers) - 0.5 if readers else model.order[node]
+
+    return sorted(nodes, key=turn)
 
 
 def survey(model: Model) -> None:
@@ -95,6 +114,8 @@ def survey(model: Model) -> None:
 def _run(model: Model, node: Node, values: dict[Node, Any], jitter: Jitter | None) -> Any:
     memory = model.memory
     if node.op == "placeholder":
+        if reader := model.readers.get(model.specs[node].target or ""):
+            return reader()
         return model.values[node].clone() if node in memory.tangled else model.values[node]
     if node.op == "get_attr":
         return operator.attrgetter(str(node.target))(model.module)

@@ -3,9 +3,12 @@
 ExecuTorch's own reader loads every program in the file, each with its own copy of the weights.
 """
 
+import functools
+import io
 import json
 import os
 import zipfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +17,7 @@ from executorch.exir.serde.export_serialize import SerializedArtifact
 from executorch.exir.serde.serialize import deserialize
 from torch.export import ExportedProgram
 
-from .._archive import open_member
+from .._archive import Window, start_of, verify
 from .._errors import InputError
 
 _EDGE, _TRANSFORMED = "edge_dialect_exported_program", "edge_after_transform"
@@ -25,6 +28,10 @@ class Record:
     #: The program before lowering, if the record has it, and else the edge program.
     reference: ExportedProgram
     edge: ExportedProgram
+    #: A reader for each weight of the reference that is still in the file.
+    weights: dict[str, Callable[[], torch.Tensor]]
+    #: Raises if those weights are damaged.
+    verify_weights: Callable[[], None]
     #: The handles of each instruction, in execution order.
     handles: dict[int, list[int]]
     #: For each call of a delegate, how many outputs it has.
@@ -46,12 +53,7 @@ def read(path: str | os.PathLike[str], method: str) -> Record:
                 raise InputError(f"{path} has no method {method!r}, only {sorted(methods)}")
             return {int(instruction): value for instruction, value in methods[method].items()}
 
-        def tensors(name: str) -> Any:
-            with open_member(path, archive.getinfo(name)) as file:
-                return torch.load(file, weights_only=True, map_location="cpu")
-
-        def program(name: str, weights: bool) -> ExportedProgram:
-            state = tensors(f"{name}_state_dict") if weights else {}
+        def program(name: str, state: dict[str, Any]) -> ExportedProgram:
             rest = (archive.read(f"{name}_{part}") for part in ("constants", "example_inputs"))
             return deserialize(SerializedArtifact(archive.read(name), state, *rest))
 
@@ -63,13 +65,46 @@ def read(path: str | os.PathLike[str], method: str) -> Record:
         last = next(
             name for name in (f"{_TRANSFORMED}/{method}", f"{_EDGE}/{method}") if name in names
         )
-        reference = program(first, weights=True)
+        member = archive.getinfo(f"{first}_state_dict")
+        state, weights = _weights(path, archive, member)
+        reference = program(first, state)
+        edge = reference if last == first else program(last, {})
         has_inputs = method == "forward" and "representative_inputs" in names
         return Record(
             reference,
-            reference if last == first else program(last, weights=False),
+            edge,
+            weights,
+            functools.partial(verify, path, member),
             handles,
             table("instruction_id_to_num_outs_map"),
             {i: entry["delegate_map"] or {} for i, entry in table("delegate_map").items()},
-            tensors("representative_inputs") if has_inputs else None,
+            _load(archive.read("representative_inputs")) if has_inputs else None,
         )
+
+
+def _weights(
+    path: str | os.PathLike[str], archive: zipfile.ZipFile, member: zipfile.ZipInfo
+) -> tuple[dict[str, Any], dict[str, Callable[[], torch.Tensor]]]:
+    """A state dict on the meta device, and readers of its tensors."""
+    if member.compress_type != zipfile.ZIP_STORED:  # The record has been packed again.
+        return _load(archive.read(member)), {}
+    start = start_of(path, member)
+    with Window(path, start, member.file_size) as file:
+        state = torch.load(file, weights_only=True, map_location="meta")
+
+    @functools.lru_cache(maxsize=8)  # Two runs of the reference go in step.
+    def read(like: torch.Tensor, offset: int) -> torch.Tensor:
+        data = torch.empty(like.untyped_storage().nbytes(), dtype=torch.uint8)
+        with open(path, "rb") as file:
+            file.seek(start + offset)
+            file.readinto(data.numpy().data)
+        return data.view(like.dtype).as_strided(like.shape, like.stride(), like.storage_offset())
+
+    return state, {
+        name: functools.partial(read, like, like.untyped_storage()._checkpoint_offset)
+        for name, like in state.items()
+    }
+
+
+def _load(data: bytes) -> Any:
+    return torch.load(io.BytesIO(data), weights_only=True, map_location="cpu")
