@@ -46,6 +46,8 @@ def distance(got: Any, want: Any) -> float:
     """The relative L2 error. It is infinite if shapes, NaNs or infinities don't agree."""
     want = numbers(want)
     got = numbers(got, like=want)
+    if got.dtype == want.dtype and got.equal(want):
+        return 0.0
     return relative(difference(got, want), want) if got.shape == want.shape else math.inf
 
 

@@ -9,6 +9,7 @@ import torch
 
 from ._distance import distance
 from ._errors import InputError
+from ._heap import settled
 
 Handles = tuple[int, ...]
 
@@ -41,6 +42,7 @@ class Sketch(NamedTuple):
     sample: torch.Tensor | None
 
 
+@settled()
 def match(aot: Mapping[Handles, Any], runtime: Mapping[Handles, tuple[Any, int]]) -> Matching:
     """Pair each runtime event with the AOT output that it ends in.
 

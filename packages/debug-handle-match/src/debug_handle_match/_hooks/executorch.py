@@ -1,8 +1,11 @@
 """Lower and run a program with ExecuTorch."""
 
+import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
@@ -10,6 +13,7 @@ from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
 from executorch.exir.dialects._ops import ops
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from executorch.runtime import Runtime
+from torch._export import utils as export_utils
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
@@ -19,6 +23,15 @@ __all__ = ["XnnpackPartitioner", "keep_copies_apart", "run"]
 _CLONE = ops.edge.dim_order_ops._clone_dim_order.default
 
 
+@contextmanager
+def _listing_ops_once() -> Iterator[None]:
+    """torch loads all its composite ops again for each namespace: 225 times in one lowering."""
+    name = "_materialize_cpp_cia_ops"
+    with mock.patch.object(export_utils, name, functools.cache(getattr(export_utils, name))):
+        yield
+
+
+@_listing_ops_once()
 def run(program: ExportedProgram, inputs: list[Any], settings: dict[str, Any]) -> Sequence[Any]:
     placeholders = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
     signature = program.graph_signature
