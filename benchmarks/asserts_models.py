@@ -77,7 +77,8 @@ def main(patterns):
     torch._inductor.config.fx_graph_cache = False
     torch._functorch.config.enable_autograd_cache = False
     print(
-        f"torch {torch.__version__}\n{'':<14}same result  breaks, stock  breaks, ours  compile      run"
+        f"torch {torch.__version__}\n"
+        f"{'':<14}same result  breaks, stock  breaks, ours  compile      run"
     )
     for name, make in MODELS.items():
         if not patterns or any(pattern in name for pattern in patterns):

@@ -4,25 +4,37 @@ on:
   push:
     branches: [main]
   pull_request:
+  workflow_call:
 
 permissions:
   contents: read
 
 jobs:
-  nox:
+  tests:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 40
     strategy:
       fail-fast: false
       matrix:
-        session:
-          - lint
-          - types
-          - tests(torch='2.11')
-          - tests(torch='2.16')
-          - triton
-          - executorch
-          - from_git
+        python: ["3.11", "3.12", "3.13"]
+        torch: ["2.11", "2.12", "2.13", "2.14", "2.15", "2.16"]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: pip install "nox[uv]"
+      - run: nox --session "tests(torch='$TORCH')"
+        env:
+          TORCH: ${{ matrix.torch }}
+
+  others:
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    strategy:
+      fail-fast: false
+      matrix:
+        session: [lint, types, docs, build, triton, executorch, subset, uninstall, from_git]
     steps:
       - uses: actions/checkout@v4
         with:

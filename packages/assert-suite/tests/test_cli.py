@@ -4,7 +4,7 @@ import pytest
 from assert_suite._cli import main
 
 
-@pytest.mark.parametrize("argv", [[], ["nonsense"], ["demo", "--nonsense"]])
+@pytest.mark.parametrize("argv", [[], ["nonsense"], ["demo", "--nonsense"], ["doctor", "now"]])
 def test_bad_arguments_get_the_usage(argv, capsys):
     with pytest.raises(SystemExit) as caught:
         main(argv)

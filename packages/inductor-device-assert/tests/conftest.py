@@ -57,6 +57,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "thorough: left out of the shorter nox sessions")
     config.addinivalue_line("markers", "native: needs compiled kernels, not Triton's interpreter")
 
 

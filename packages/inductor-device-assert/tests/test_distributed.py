@@ -30,7 +30,7 @@ def outcome(function):
     try:
         function()
     except Exception as error:
-        return [type(error).__name__, str(error), *(getattr(error, n, "?") for n in ("rank", "index"))]
+        return [type(error).__name__, str(error), vars(error).get("rank"), vars(error).get("index")]
 
 
 def train(wrap, rank):
@@ -63,7 +63,9 @@ def sharded(rank, mesh):
         total.add_(x.sum().full_tensor())
 
     def run(last):
-        x, total = distribute_tensor(torch.tensor([1.0, 2, 3, last]), mesh, [Shard(0)]), torch.zeros(())
+        x = distribute_tensor(torch.tensor([1.0, 2, 3, last]), mesh, [Shard(0)])
+        total = torch.zeros(())
+
         def block():
             with deferred(group=mesh.get_group()):
                 program(x, total)

@@ -15,6 +15,8 @@ INPUTS = [[1, 2, 3], [1, -2, 3], [1, NAN, 3], [1, 2, 30], [-1, NAN, 30], [-1, -2
 
 PRELUDE = """
 import contextlib, math, torch
+from inductor_device_assert import check
+from torch.distributions import Categorical
 MESSAGE, LOG = "need positive", []
 
 class Invalid(Exception):
@@ -100,6 +102,8 @@ CONDITIONS = [
     "with torch.no_grad():\n    assert x[1] > 0 or x[0] < 0\n    return x + 1",
     "try:\n    if x[1] < 0:\n        raise ValueError('uncaught')\nexcept KeyError:\n    return x",
     "require(x.min().item() > 0, 'required')",
+    "Categorical(x, validate_args=True).log_prob(torch.tensor(1, device=x.device))",
+    "if x[0] > 0:\n    check(x > 0, '{x}', x=x)",
     "torch.distributions.Normal(x, x + 1, validate_args=True)",
     "x = torch.distributions.Exponential(x.abs().nan_to_num(1), validate_args=True).log_prob(x)",
 ]
@@ -107,7 +111,7 @@ CONDITIONS = [
 MESSAGES = [
     "assert (x > 0).all(), MESSAGE",
     "y = x * 2\nassert (y > 0).all(), f'{y.shape} {y.dtype} {y.size(0)}'",
-    "y = x * 2\nassert (y > 0).all(), f'least {y.min():.2f} of {y}, at {(y < 0).nonzero().tolist()}'",
+    "y = x * 2\nassert (y > 0).all(), f'{y.min():.2f} in {y} at {(y < 0).nonzero().tolist()}'",
     "y = x * 2\nassert (y > 0).all(), 'least %.1f' % y.min().item()",
     "least = (x + 1).min().item()\nassert least > 0, f'{least!r:>8}'",
     "assert (x > 0).all(), ('a tuple', 1, [x.min().item()])",
@@ -117,7 +121,7 @@ MESSAGES = [
     "x.mul_(2)\nassert (x > 0).all(), f'{x}'",
     "x[0] += 1\nx.index_add_(0, x.new_ones(1).long(), x[:1] * 0.5)\nassert (x > 0).all(), f'{x}'",
     "if (x < 0).any():\n    raise Invalid('negative', worst=(x * 3).min().item())",
-    "if (x < 0).any():\n    bad = x[x < 0]\n    LOG.append(len(bad))\n    raise ValueError(bad.tolist())",
+    "if (x < 0).any():\n    bad = x[x < 0]\n    LOG.append(len(bad))\n    raise ValueError(bad)",
     "if (x < 0).any():\n    raise (KeyError if x[0] < 0 else ValueError)('which')",
     "if (x < 0).any():\n    raise ValueError('outer') from KeyError('cause')",
 ]
@@ -171,7 +175,14 @@ def compare(body, device, **options):
     return outcomes
 
 
-@pytest.mark.parametrize("body", CONDITIONS + MESSAGES)
+def some(bodies):
+    """The shorter sessions take every fourth."""
+    return [
+        pytest.param(b, marks=[pytest.mark.thorough] * (n % 4 > 0)) for n, b in enumerate(bodies)
+    ]
+
+
+@pytest.mark.parametrize("body", some(CONDITIONS + MESSAGES))
 def test_stays_in_the_graph(body, device):
     counters.clear()
     outcomes = compare(body, device, fullgraph="numel" in body)
@@ -181,7 +192,7 @@ def test_stays_in_the_graph(body, device):
 
 
 @pytest.mark.native
-@pytest.mark.parametrize("body", NEED_PYTHON)
+@pytest.mark.parametrize("body", some(NEED_PYTHON))
 def test_is_left_to_python(body):
     compare(body, "cpu")
 

@@ -1,4 +1,4 @@
-"""Text that depends on the call: it is eager's, and costs nothing until then. PYTEST_DONT_REWRITE"""
+"""Text that depends on the call is eager's, and is built only on failure. PYTEST_DONT_REWRITE"""
 
 import gc
 import weakref
@@ -58,7 +58,7 @@ def test_in_a_deferred_block_the_text_is_that_of_the_call_that_failed(device, mo
             torch.cuda._sleep(50_000_000)
         try:
             with deferred():
-                for STEP, batch in enumerate(batches):  # noqa: B007
+                for STEP, batch in enumerate(batches):
                     program(batch, f"batch {STEP}")
         finally:
             STEP = 0
@@ -129,6 +129,18 @@ def test_inside_a_checkpoint_and_under_autocast(device):
     x = torch.tensor([[1.0, -7.3], [2.0, 1.0]], device=device, requires_grad=True)
     with torch.autocast(device, torch.bfloat16):
         assert text(torch.compile(program, fullgraph=True), x) == text(program, x)
+
+
+def test_inside_a_cond(device):
+    def branch(x):
+        y = x + 1
+        assert (y > 0).all(), f"{y.min()}"
+        return y
+
+    compiled = torch.compile(
+        lambda x: torch.cond(x[0] > 0, branch, torch.neg, (x,)), fullgraph=True
+    )
+    assert text(compiled, BAD.to(device)) == "-1.0"
 
 
 def test_a_write_that_can_be_repeated_stays_in_place(device, generated_code):

@@ -185,3 +185,19 @@ def test_a_region_that_is_called_many_times(as_eager):
     good, bad = (GOOD[0] + 30, torch.zeros(2)), (BAD[0] + 10, torch.zeros(2))
     error = as_eager(program, good, bad, eager=lambda x, w: program(x, w, layer))
     assert str(error) == "second in the layer"
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_assert_still_raises_when_compiled(device, strict):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            assert (x > 0).all(), "not positive"
+            return x * 2
+
+    x = torch.ones(3, device=device)
+    compiled = torch.compile(
+        torch.export.export(Model(), (x,), strict=strict).module(), fullgraph=True
+    )
+    with pytest.raises(AssertionError, match="not positive"):
+        compiled(-x)
+    assert compiled(x).tolist() == [2, 2, 2]

@@ -33,7 +33,7 @@ class Block:
         return self._held is not None
 
     def hold(self, error: BaseException | None, about_to_change: Iterable[torch.Tensor]) -> None:
-        """Let a failed call go on. The writes that it can't skip are undone when the group raises."""
+        """Let a failed call go on. Writes that it can't skip are undone when the group raises."""
         self._held = self._held or error
         for tensor in about_to_change:
             if tensor.data_ptr() not in self._originals:

@@ -5,7 +5,7 @@ from typing import Any
 from torch.distributions import constraints
 
 
-def assert_(condition: Any, message: Any) -> None:
+def assert_(default: str, condition: Any, message: Any) -> None:
     if not condition:
         raise AssertionError(message)
 

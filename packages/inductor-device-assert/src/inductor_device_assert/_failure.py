@@ -66,7 +66,7 @@ class Failure:
                 vars(error)[name] = value
         source = linecache.getline(site.filename or "", site.lineno or 0).strip()
         lines = [
-            " on ".join(filter(None, [site.place, rank is not None and f"rank {rank}"])),
+            " on ".join(filter(None, [site.place, "" if rank is None else f"rank {rank}"])),
             source and f"  {source}",
             self.index and f"first failure at index {self.index}",
         ]

@@ -82,6 +82,11 @@ class Flow:
                     unvisited.append(following)
         return [start, *sorted(depths.keys() - {start})] if raises else None
 
+    def raising_arms(self, branch: int) -> dict[bool, list[int]]:
+        """Those of a branch's arms that can only raise, by the truth that leads to them."""
+        arms = {value: self.raising_arm(start) for value, start in self.arms(branch).items()}
+        return {value: arm for value, arm in arms.items() if arm}
+
     def is_plain_assert(self, arm: Sequence[int]) -> bool:
         """Whether a raising arm is that of an `assert` with a literal message, or none."""
         plain = {"LOAD_ASSERTION_ERROR", "LOAD_CONST", "PRECALL", "CALL", "RAISE_VARARGS"}
@@ -99,7 +104,7 @@ class Flow:
     def place(self, at: int) -> Hashable:
         """Equal for positions from which the same thing happens. Python duplicates short exits."""
         start = at = self.settle(at)
-        tail = []
+        tail: list[Hashable] = []
         while len(tail) < 12 and len(following := self.successors(at)) < 2:
             instruction = self.instructions[at]
             tail.append((instruction.opname, id(instruction.argval), _arg(instruction)))

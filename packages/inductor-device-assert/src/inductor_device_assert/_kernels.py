@@ -100,7 +100,7 @@ def fail_each(record: tl.tensor, code: tl.tensor, bad: tl.tensor, index: tl.tens
     """For a kernel so small that a barrier would take longer. `tl.atomic_max` would add one."""
     key = tl.cast(code, tl.int64) << INDEX_BITS | LAST_INDEX - index.to(tl.int64)
     tl.inline_asm_elementwise(
-        "{ .reg .pred bad; setp.ne.u32 bad, $1, 0; @bad red.global.max.s64 [$2], $3; mov.u32 $0, 0; }",
+        "{ .reg .pred p; setp.ne.u32 p, $1, 0; @p red.global.max.s64 [$2], $3; mov.u32 $0, 0; }",
         "=r,r,l,l",
         [bad.to(tl.int32), record.to(tl.int64), key],
         tl.int32,

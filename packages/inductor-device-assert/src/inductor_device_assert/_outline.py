@@ -16,6 +16,7 @@ import torch
 _LITERALS = (str, int, float, bool, bytes, type(None), torch.dtype, torch.device)
 _PURE = {abs, ascii, callable, dict, format, len, list, max, min, repr, round, sorted, str, tuple}
 _OPERATORS = "abs add and eq floordiv ge getitem gt invert le lt matmul mod mul ne neg or pow sub"
+_NOTHING: dict[str, Any] = {}
 
 
 class Undecided(Exception):
@@ -52,7 +53,7 @@ class Unknown:
 
     def _used(self, *_: Any, **__: Any) -> Unknown:
         self._on_use()
-        return Unknown(self._on_use, {}.__getitem__)
+        return Unknown(self._on_use, _NOTHING.__getitem__)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") and name != "__name__":
@@ -93,7 +94,7 @@ class StandIns:
 
     def unknown(self) -> Any:
         self._hidden()
-        return Unknown(self._hidden, {}.__getitem__)
+        return Unknown(self._hidden, _NOTHING.__getitem__)
 
     def tensor(self, example: Any) -> Any:
         """For a value that the graph computes. A tensor's dtype, device and fixed sizes show."""
@@ -106,7 +107,7 @@ class StandIns:
             known["size"] = lambda dim=None: shape if dim is None else shape[dim]
         return Unknown(self._hidden, known.__getitem__)
 
-    def object(self, value: Any) -> Any:
+    def of(self, value: Any) -> Any:
         """For one of the program's own objects, which may be another by the time a check fails."""
         if is_error_class(value):
             self.exact &= value.__module__ == "builtins"
@@ -118,11 +119,11 @@ class StandIns:
             return self.tensor(value)
         if isinstance(value, str) or (self._trust_numbers and is_literal(value)):
             return value
-        return Unknown(self._hidden, lambda name: self.object(inspect.getattr_static(value, name)))
+        return Unknown(self._hidden, lambda name: self.of(inspect.getattr_static(value, name)))
 
     def scope(self, real: dict[str, Any]) -> dict[str, Any]:
         """Globals that hand out a stand-in for each name."""
-        stand_in = self.object
+        stand_in = self.of
 
         class Scope(dict[str, Any]):
             def __missing__(self, name: str) -> Any:

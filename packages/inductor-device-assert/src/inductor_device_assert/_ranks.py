@@ -12,7 +12,7 @@ from ._error import DeviceAssertionError
 
 
 def agree(error: BaseException | None, group: Any) -> BaseException | None:
-    """The error of the lowest rank that has one. If none has, this is one all-reduce of one word."""
+    """The error of the lowest rank that has one. If none has, this is one one-word all-reduce."""
     on_cpu = "gloo" in dist.get_backend(group) or not torch.accelerator.is_available()
     device = torch.device("cpu") if on_cpu else torch.accelerator.current_accelerator()
     rank, nobody = dist.get_rank(), dist.get_world_size()

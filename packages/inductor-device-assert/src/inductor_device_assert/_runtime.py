@@ -68,7 +68,7 @@ class Graph:
         self._remembers = needs_call(self.layout)
 
     def fail(self, words: Sequence[int], *written: torch.Tensor, may_go_on: bool = True) -> None:
-        """Raise for a record on the CPU. `written` are the inputs that the call has yet to write."""
+        """Raise for a CPU's record. `written` are the inputs that the call has yet to write."""
         if self.rehearsal:
             return
         running, block = _thread.running, current_block()
@@ -106,7 +106,7 @@ class Graph:
             return None
         thrown = [site for site in self.layout.sites if str(error).startswith(site.plain_text)]
         site = max(thrown, key=lambda site: len(site.plain_text), default=None)
-        return site and Failure(site).error()
+        return Failure(site).error() if site else None
 
     def _run(self, running: _Running, call: Call, args: list[Any], device: torch.device) -> Any:
         stream = threads.current_stream(device)
@@ -122,7 +122,7 @@ class Graph:
             record.set_traps(not record.traps)
         running.words, running.record, running.marks = record.words, record, waits or self.training
         if self._remembers:
-            record.remember(block and block.explain, running.parameters)
+            record.remember(block.explain if block else None, running.parameters)
         if block is not None and block.group is not None:
             return call(args)
 

@@ -56,9 +56,12 @@ def inductor_checked(
                 graph, kwargs.get("static_input_idxs") or (), kwargs.get("is_backward", False)
             )
             # Another process or thread would know nothing of the selection, and check nothing.
-            in_process = {"fx_compile_mode": compile_fx.FxCompileMode.NORMAL}
+            normal = compile_fx.FxCompileMode.NORMAL
             with patch.multiple(
-                compile_fx, fx_compile_async=False, fx_compile_progressive=False, **in_process
+                compile_fx,
+                fx_compile_mode=normal,
+                fx_compile_async=False,
+                fx_compile_progressive=False,
             ):
                 return compile_fx.compile_fx_inner(graph, inputs, **kwargs)
         finally:

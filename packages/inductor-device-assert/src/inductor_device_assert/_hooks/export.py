@@ -28,7 +28,7 @@ from .dynamo.catching import catches, handlers
 from .dynamo.speculation import OnlyHarmless, is_undecided
 from .patches import Function, Patches
 
-_ELEMENTWISE = {
+_ELEMENTWISE: dict[Any, Any] = {
     torch.equal: torch.eq,
     torch.Tensor.equal: torch.eq,
     torch.allclose: torch.isclose,
@@ -50,7 +50,7 @@ class _Detour:
 class _Export:
     detours: list[_Detour] = field(default_factory=list)
     owed: list[tuple[FrameType, set[int], str]] = field(default_factory=list)
-    """Arms that were passed over, and that the trace has to come back to, as `c` in `a and b or c`."""
+    """Arms that the trace has passed over and must come back to, as `c` in `a and b or c`."""
 
 
 _export: ContextVar[_Export | None] = ContextVar("export", default=None)
@@ -141,7 +141,15 @@ def _position(frame: FrameType) -> tuple[Flow, int]:
 
 def _branch_ahead(frame: FrameType, after_call: bool = False) -> int | None:
     flow, at = _position(frame)
-    at = flow.settle(at, also=["TO_BOOL", *(["PRECALL", "CALL", "CALL_KW"] * after_call)])
+    # From Python 3.13, a comparison takes the truth of its own result.
+    at = flow.settle(
+        at,
+        also=[
+            "TO_BOOL",
+            *["COMPARE_OP"] * (sys.version_info >= (3, 13) and not after_call),
+            *(["PRECALL", "CALL", "CALL_KW"] * after_call),
+        ],
+    )
     return at if is_branch(flow.instructions[at].opname) else None
 
 
@@ -163,7 +171,7 @@ def _decide(condition: Any) -> bool | None:
         return None
     export.owed = [arm for arm in export.owed if not (arm[0] is frame and at in arm[1])]
     starts = flow.arms(at)
-    raising = {value: arm for value, start in starts.items() if (arm := flow.raising_arm(start))}
+    raising = flow.raising_arms(at)
 
     def truth(want: bool) -> torch.Tensor:
         tensor = condition if torch.is_tensor(condition) else torch.scalar_tensor(condition)
@@ -172,7 +180,7 @@ def _decide(condition: Any) -> bool | None:
     if len(raising) == 1:
         ((fails_if, positions),) = raising.items()
         arm, make = Arm(frame.f_code, flow, positions), StandIns(trust_numbers=True)
-        values = {name: make.object(frame.f_locals.get(name)) for name in arm.locals + arm.cells}
+        values = {name: make.of(frame.f_locals.get(name)) for name in arm.locals + arm.cells}
         outline = make.outline(
             lambda: arm.run(values, make.scope(frame.f_globals)),
             arm.only_error_class(frame.f_globals),

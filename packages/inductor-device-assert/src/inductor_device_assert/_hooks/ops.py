@@ -60,9 +60,9 @@ def is_exporting() -> bool:
 
 
 for _function in (fill, is_exporting):  # `assume_constant_result` would import Dynamo.
-    _function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    vars(_function)["_dynamo_marked_constant"] = True
 
-witness: ContextVar[Callable[..., None]] = ContextVar("witness")
+witness: ContextVar[Callable[..., None]] = ContextVar("witness", default=lambda *_: None)
 
 
 @has_side_effect

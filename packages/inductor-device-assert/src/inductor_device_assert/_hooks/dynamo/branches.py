@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dis
 from collections.abc import Hashable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,11 +58,12 @@ def _branch(original: Function, tx: Any, jump: Any) -> None:
     if not config.rewrite_assert_with_torch_assert:
         return original(tx, jump)
     if not scalars.depends_on_data(condition):
-        return _as_plain_branch(original, tx, jump) if assumptions(tx) else original(tx, jump)
+        stock: Function = partial(_as_plain_branch, original) if assumptions(tx) else original
+        return stock(tx, jump)
     flow, at = flow_of(tx), tx.instruction_pointer - 1
     jumps_if = "IF_TRUE" in jump.opname
     starts = flow.arms(at)
-    raising = {value: arm for value, start in starts.items() if (arm := flow.raising_arm(start))}
+    raising = flow.raising_arms(at)
 
     is_stock = jumps_if and False in raising and flow.is_plain_assert(raising[False])
     is_symbol = type(condition) is not Scalar and not condition.is_tensor()

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import inspect
 import types
 from typing import Any
 
 import torch
 from torch._dynamo import symbolic_convert
-from torch._dynamo.variables import UserFunctionVariable, VariableTracker
+from torch._dynamo.variables import (
+    UserDefinedClassVariable,
+    UserDefinedObjectVariable,
+    UserFunctionVariable,
+    VariableTracker,
+)
 from torch._dynamo.variables.builder import SourcelessBuilder
+from torch.distributions import Distribution
+from torch.distributions.utils import lazy_property
 
 from ... import _branching
 from ..ops import CHECK
@@ -69,12 +78,23 @@ def _special(tx: Any, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> A
             scalar = _from_tensor(tx, "item", args, {})
         return scalars.FUNCTIONS[function](tx, scalar) if type(scalar) is Scalar else None
     if function is torch.distributions.constraints.is_dependent and is_enabled(tx):
-        return tx.inline_user_function_return(
-            UserFunctionVariable(_branching.is_dependent), args, kwargs
-        )
+        return _inline(tx, _branching.is_dependent, args, kwargs)
+    if function is getattr and tx.f_code is Distribution.__init__.__code__:
+        return _lazy_property(*args)
     if function in _CHECKS:
         return _as_branch(tx, function, args, kwargs)
     return None
+
+
+def _lazy_property(owner: Any, name: Any) -> Any:
+    """A distribution's validation reads these from its class, and Dynamo's guard on that fails."""
+    found = inspect.getattr_static(getattr(owner, "value", None), name.as_python_constant(), None)
+    is_lazy = isinstance(owner, UserDefinedClassVariable) and isinstance(found, lazy_property)
+    return UserDefinedObjectVariable(copy.copy(found)) if is_lazy else None
+
+
+def _inline(tx: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    return tx.inline_user_function_return(UserFunctionVariable(function), args, kwargs)
 
 
 def _is_tensor(variable: Any) -> bool:
@@ -90,8 +110,7 @@ def _from_tensor(tx: Any, name: str, args: list[Any], kwargs: dict[str, Any]) ->
     attempt, meta = Attempt(tx), args[0].as_proxy().node.meta
     is_item = name not in ("equal", "allclose")
     if name in _MAKERS and attempt.is_open and may_reach_check(tx):
-        known = getattr(scalars.example(args[0]), "constant", None) is not None
-        if not is_item or (is_single(args[0]) and not known and "read_by_python" not in meta):
+        if not is_item or (is_single(args[0]) and "read_by_python" not in meta):
             if is_item:
                 meta["scalar_attempt"] = attempt
             with attempt.trying():
@@ -119,9 +138,7 @@ def _as_branch(tx: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) 
         fits = type(condition) is Scalar or condition.is_tensor()
     if not (fits and (is_enabled(tx) or stand_in is _branching.assert_)):
         return None
-    if stand_in is not _branching.assert_:
-        args.insert(0, SourcelessBuilder.create(tx, _default_message()))
-    return tx.inline_user_function_return(UserFunctionVariable(stand_in), args, kwargs)
+    return _inline(tx, stand_in, [SourcelessBuilder.create(tx, _default_message()), *args], kwargs)
 
 
 @functools.cache

@@ -6,6 +6,7 @@ the arms mention, and tensors that the graph computed are computed again by a `R
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +14,9 @@ from typing import Any
 
 from torch._dynamo.bytecode_transformation import create_call_function
 from torch._dynamo.codegen import PyCodegen
+from torch._dynamo.eval_frame import reset_code, set_code_exec_strategy
 from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 
 from ..._block import current_block
 from ..._failure import Explain, unexplained
@@ -27,6 +30,12 @@ from .variables import Values, Variables
 def apply(patches: Patches) -> None:
     patches.wrap(OutputGraph, "call_user_compiler", _compile)
     patches.wrap(PyCodegen, "make_call_generated_code", _pass_sources)
+    # A GraphModule reads the traceback of any error that passes through it. With `fullgraph`,
+    # Dynamo would replace that error with its own, about the generators in this code.
+    for function in (traceback.walk_tb, traceback.StackSummary.extract):
+        code, skip = function.__code__, FrameAction.SKIP
+        set_code_exec_strategy(code, FrameExecStrategy(skip, skip))
+        patches.on_undo(partial(reset_code, code))
 
 
 @dataclass
@@ -75,7 +84,8 @@ class Explanations:
     ) -> BaseException | None:
         arm, variables, positions = self.arms[number]
         split = len(args) - len(self.sources)
-        computed, reproduced = variables.shapes, not variables.shapes
+        computed: Sequence[Any] = variables.shapes
+        reproduced = not computed
         if variables.shapes and self.replay:
             found, reproduced = self.replay.run(number, args[:split], state)
             computed = found or computed
@@ -93,7 +103,8 @@ class Explanations:
         except BaseException as error:
             if reproduced or isinstance(error, kind or ()):
                 return error.with_traceback(None)
-        return kind and kind.__new__(kind, "?")  # The arm could not do without a real value.
+        # The arm could not do without a real value.
+        return kind.__new__(kind, "?") if kind else None
 
 
 def explanations(output: Any) -> Explanations:

@@ -33,6 +33,8 @@ class Replay:
         nodes = [node for module in graphs(gm) for node in module.graph.nodes]
         tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
         self._gpus = list({tensor.device for tensor in tensors if tensor.is_cuda})
+        on_gpus = [torch.cuda.default_generators[gpu.index] for gpu in self._gpus]
+        self._generators = on_gpus or [torch.default_generator]
         self._written = [bool(getattr(value, "_version", 0)) for value in inputs]
         self.is_random = any(map(_is_random, nodes))
         # Only this rank would take part in a collective.
@@ -49,7 +51,7 @@ class Replay:
     def snapshot(self) -> list[torch.Tensor] | None:
         if self._gpus and torch.cuda.is_current_stream_capturing():
             return None
-        return list(map(torch.cuda.get_rng_state, self._gpus)) or [torch.get_rng_state()]
+        return [generator.get_state() for generator in self._generators]
 
     def state(self, seeds: Any) -> Any:
         """What the call depends on, besides its arguments."""
@@ -89,8 +91,8 @@ class Replay:
             stack.enter_context(torch.inference_mode(inference))
             stack.enter_context(torch.set_grad_enabled(grad))
             stack.enter_context(torch.autocast(*autocast))
-            for seed, device in zip(seeds or (), self._gpus or [None], strict=False):
-                torch.cuda.set_rng_state(seed, device) if device else torch.set_rng_state(seed)
+            for seed, generator in zip(seeds or (), self._generators, strict=False):
+                generator.set_state(seed)
             if self._gpus:
                 torch.cuda.set_device(self._gpus[0])
             if self._graph is not None:

@@ -50,7 +50,10 @@ class Scalar(LazyVariableTracker):
     def lazy_isinstance(self, cls: Any) -> bool:
         """Whatever stock would have made of it, it is no module or list."""
         could_be = (ConstantVariable, SymNodeVariable, TensorVariable)
-        return any(issubclass(kind, cls) for kind in could_be) and self.realize()
+        return self.attempt.give_up() if any(issubclass(kind, cls) for kind in could_be) else False
+
+    def peek_type(self) -> type:
+        return self.kind or self.attempt.give_up()
 
     def __repr__(self) -> str:
         return f"Scalar({self.tensor})"

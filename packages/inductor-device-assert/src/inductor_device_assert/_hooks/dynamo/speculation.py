@@ -12,7 +12,7 @@ import torch
 from torch._dynamo import config, exc
 from torch._dynamo.symbolic_convert import ReturnValueOp
 from torch._dynamo.utils import run_node
-from torch._dynamo.variables import CellVariable
+from torch._dynamo.variables import VariableTracker
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -106,7 +106,7 @@ class Attempt:
         graph, effects = tx.output.graph, tx.output.side_effects
         before = next(iter(reversed(graph.nodes)))
         outer = vars(effects).get("check_allowed_side_effect")
-        effects.check_allowed_side_effect = lambda item: _is_local(item) or self.give_up()
+        effects.check_allowed_side_effect = lambda item: _is_private(tx, item) or self.give_up()
         with self.trying():
             yield
             for node in reversed(graph.nodes):
@@ -119,10 +119,19 @@ class Attempt:
             effects.check_allowed_side_effect = outer
 
 
-def _is_local(item: Any) -> bool:
-    """Iterators advance and closures are filled by any generator expression."""
-    is_plumbing = isinstance(item, CellVariable) or "Iterator" in type(item).__name__
-    return is_plumbing and item.source is None
+def _is_private(tx: Any, item: Any) -> bool:
+    """Whether a change to the item is out of sight of the code around the branch."""
+    if item.source is not None:
+        return False
+    if "Iterator" in type(item).__name__:
+        return True
+    visible: list[Any] = [list(tx.output.side_effects.store_attr_mutations.values())]
+    while tx is not None:
+        visible += [tx.symbolic_locals, getattr(tx, "symbolic_cellvars", {}), tx.stack]
+        tx = tx.parent
+    found: list[Any] = []
+    VariableTracker.visit(found.append, visible)
+    return not any(variable is item for variable in found)
 
 
 class OnlyHarmless(TorchDispatchMode):

@@ -86,7 +86,7 @@ class Variables:
     def stand_ins(self, make: StandIns) -> tuple[dict[str, Any], dict[str, Any]]:
         """The variables and the globals, for the outline."""
         make.exact &= not self._stores
-        loaded = [make.object(example) for example in self._examples]
+        loaded = [make.of(example) for example in self._examples]
         values = Values(loaded, [make.tensor(shape) for shape in self.shapes], make.scope, make)
         scope = make.scope(self.scope)
         scope.update(self._guarded)
@@ -145,7 +145,7 @@ class Variables:
             return self._object(variable)
         if constant is self:
             raise Unsupported
-        return lambda values: values.stand_ins.object(constant) if values.stand_ins else constant
+        return lambda values: values.stand_ins.of(constant) if values.stand_ins else constant
 
     def _load(self, source: Any, example: Any) -> Recipe:
         try:

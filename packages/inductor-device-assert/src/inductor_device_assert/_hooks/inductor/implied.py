@@ -1,4 +1,4 @@
-"""The asserts that `inductor_checked` adds: on each index and integer divisor that comes from data."""
+"""The asserts that `inductor_checked` adds, on indices and integer divisors that come from data."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import GraphModule, Node, map_arg
 
 from ..._conditions import packet
@@ -145,6 +146,6 @@ def _add(before: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
     operand = next(
         n.meta["val"] for n in before.all_input_nodes if torch.is_tensor(n.meta.get("val"))
     )
-    with operand.fake_mode, torch._dispatch.python.enable_python_dispatcher():
+    with operand.fake_mode, enable_python_dispatcher():
         node.meta["val"] = target(*map_arg(args, lambda arg: arg.meta["val"]), **kwargs)
     return node

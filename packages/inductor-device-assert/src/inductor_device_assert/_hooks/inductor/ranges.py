@@ -15,7 +15,7 @@ import torch
 from torch._inductor.bounds import ValueRangeAnalysis as Analysis
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._sympy.value_ranges import ValueRanges
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from ..._conditions import packet
 
@@ -89,9 +89,9 @@ class Ranges:
                 if node == node
                 else _ANY_FLOAT
             )
-        value = node.meta.get("val")
+        value: Any = node.meta.get("val")
         if isinstance(value, torch.SymInt):
-            return value.node.shape_env.bound_sympy(value.node.expr)
+            return bound_sympy(value.node.expr, value.node.shape_env.var_to_range)  # type: ignore[union-attr]
         if not isinstance(value, torch.Tensor):
             return _ANY_FLOAT
         if node not in self._known:

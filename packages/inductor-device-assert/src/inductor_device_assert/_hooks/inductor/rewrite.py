@@ -36,7 +36,8 @@ aten = torch.ops.aten
 
 def find_tests(gm: GraphModule) -> dict[Node, list[Test] | None]:
     """Each assert's tests, or None if it can't be split. One that can't fail is erased."""
-    redundancy, found = Redundancy(gm.graph), {}
+    redundancy = Redundancy(gm.graph)
+    found: dict[Node, list[Test] | None] = {}
     for node in asserts(gm):
         condition: Any = node.args[0]
         if not is_single(condition) or condition.meta["val"].is_complex():
@@ -49,7 +50,7 @@ def find_tests(gm: GraphModule) -> dict[Node, list[Test] | None]:
     for node in [node for node, tests in found.items() if tests == []]:
         del found[node]
         _erase(node)
-    return found  # type: ignore[return-value]
+    return found
 
 
 def rewrite(gm: GraphModule, found: dict[Node, list[Test] | None], plan: Plan) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 from contextvars import ContextVar
 from typing import Any
 
@@ -29,6 +30,7 @@ aten = torch.ops.aten
 
 _KEY = "inductor_device_assert"
 _NO_MESSAGE = "Expected Tensor with single nonzero value, but got zero"
+_STATEMENT_LINE = re.compile(r"\s*(assert|if|elif|[\w.]*(_assert|check\w*)(?=\())\b")
 
 _implied_sites: ContextVar[tuple[str, ...]] = ContextVar("implied_sites", default=())
 
@@ -105,9 +107,10 @@ def _stamp_node(node: Node) -> bool:
     message = next((arg for arg in given if isinstance(arg, str)), _NO_MESSAGE)
     if node.target is aten._assert_async.msg and Site.decode(message):
         return False
-    site = Site.from_meta(
-        node.meta, **node.meta.get(STATEMENT, {"args": (message,), "waits": False})
-    )
+    # Export keeps no mark of a statement, but it does keep the line.
+    line = (node.meta.get("stack_trace") or "").rpartition(", in ")[2].partition("\n")[2]
+    exported = {"args": (message,), "waits": bool(_STATEMENT_LINE.match(line))}
+    site = Site.from_meta(node.meta, **node.meta.get(STATEMENT, exported))
     if node.target in FUNCTIONAL:
         # The functional form returns a copy of its token, which this node goes on to provide.
         token = node.kwargs.get("dep_token", given[-1])

@@ -30,7 +30,7 @@ class Timeline:
         """For each record that may hold a failure, the nodes to run before it is read."""
         self.last_step: list[str] = []
         self.used: set[str] = set()
-        """The records that have had a check. Within `deferred(group)`, a stop does not clear them."""
+        """The records that have had a check. In `deferred(group)`, a call goes on after a stop."""
         self._written: list[tuple[int, str]] = []
         """The inputs that are written with no mask, each with the number of stops before."""
         self._stops = 0

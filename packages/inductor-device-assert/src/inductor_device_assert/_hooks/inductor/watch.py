@@ -53,7 +53,7 @@ class Watches:
         self.results: list[tuple[Node, Node]] = []
         """Each value that must be clean, and the node before which it must be known to be."""
         self.carriers: dict[Node, tuple[Node, Node]] = {}
-        """A pointwise op that reads all of a watched node, and its operand. It can do the watching."""
+        """A pointwise op that reads all of a watched node and so can watch it, and its operand."""
         self._selection = selection
         self._static, is_backward = gm.meta[_INPUTS]
         self._phase = " in backward" if is_backward else ""
@@ -140,10 +140,12 @@ class Watches:
             return getattr(whole.target, "is_view", False)
         if "inf" in self.kinds:
             return False
-        number = node.args[1] if len(node.args) == 2 and type(node.args[1]) in (int, float) else 0
-        is_ordinary = 1e-30 < abs(number) < 1e30  # type: ignore[arg-type]
+        number: Any = (
+            node.args[1] if len(node.args) == 2 and type(node.args[1]) in (int, float) else 0
+        )
+        is_ordinary = 1e-30 < abs(number) < 1e30
         if packet(node) is aten.pow:
-            return is_ordinary and number == int(number)  # type: ignore[arg-type]
+            return is_ordinary and number == int(number)
         return packet(node) in _KEEP_NAN or (
             is_ordinary and packet(node) in (aten.add, aten.sub, aten.mul, aten.div)
         )
@@ -151,9 +153,10 @@ class Watches:
     def _describe(self, node: Node, position: int, sources: frozenset[int]) -> dict[str, Site]:
         if node.op == "call_function":
             producer: Any = node.args[0] if node.target.__name__ == "getitem" else node  # type: ignore[union-attr]
-            text = f"{op_name(producer.meta, producer.target)} produced {{}}{self._phase}"
+            name = op_name(producer.meta, producer.target)
+            text = f"{name} produced {{}}{self._phase}"
             if not self._covers(node):
-                text = f"the result of {op_name(producer.meta, producer.target)} holds {{}}{self._phase}"
+                text = f"the result of {name} holds {{}}{self._phase}"
             site = Site.from_meta(node.meta | producer.meta, (), sources=tuple(sorted(sources)))
         elif node.op == "get_attr":
             text, site = "a constant holds {}", Site(())

@@ -1,4 +1,4 @@
-"""Lower each watch where it costs least: in the kernel that makes the value, or in one that reads it."""
+"""Lower each watch where it costs least: in a kernel that makes the value, or reads it anyway."""
 
 from __future__ import annotations
 

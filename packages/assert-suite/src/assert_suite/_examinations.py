@@ -1,0 +1,156 @@
+"""The parts of `assert-suite doctor` that need torch. Each imports it for itself."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from importlib import import_module
+from operator import attrgetter
+
+Rows = list[tuple[str, bool, str]]
+"""A name, whether all is well, and the details."""
+
+_VARIABLES = {
+    ("TORCHDYNAMO_DISABLE", "1"): "nothing is compiled, so inductor_checked checks nothing",
+    ("TORCH_COMPILE_DISABLE", "1"): "nothing is compiled, so inductor_checked checks nothing",
+}
+_CONFIGS = {
+    (
+        "_dynamo.config.suppress_errors",
+        True,
+    ): "code that fails to compile runs without inductor_checked",
+    ("_dynamo.config.rewrite_assert_with_torch_assert", False): "every assert breaks the graph",
+    ("_dynamo.config.do_not_emit_runtime_asserts", True): "torch._check on a size is dropped",
+    ("_inductor.config.scalar_asserts", False): "torch._check on a size is dropped",
+    ("_inductor.config.size_asserts", False): "a custom op's wrong strides go unnoticed",
+    ("_inductor.config.assert_indirect_indexing", False): "plain Inductor reads out of bounds",
+    (
+        "_inductor.config.cpp.enable_unsafe_math_opt_flag",
+        True,
+    ): "C++ may reorder what a check tests",
+}
+
+
+def run(examination: Callable[[], Rows]) -> Rows:
+    try:
+        return examination()
+    except Exception as error:
+        return [("", False, f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")]
+
+
+def hooks() -> Rows:
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for module in ("torch._inductor.compile_fx", "torch.export._trace"):
+            import_module(module)
+    import fx_meta_propagate
+    import inductor_device_assert
+
+    states = inductor_device_assert.status()
+    reasons = sorted(set(states.values()) - {"active"})
+    said = [str(w.message) for w in caught if str(w.message).startswith("fx-meta-propagate")]
+    switches = ("FX_META_PROPAGATE", "TORCH_DEVICE_BACKEND_AUTOLOAD")
+    said += [f"{name}=0" for name in switches if os.environ.get(name) == "0"]
+    if os.environ.get(switches[1]) == "0":
+        reasons = [f"{switches[1]}=0"]
+    is_on = fx_meta_propagate.is_installed()
+    return [
+        (
+            "inductor-device-assert",
+            not reasons,
+            "; ".join(reasons) or f"active: {', '.join(states)}",
+        ),
+        (
+            "fx-meta-propagate",
+            is_on,
+            "active" if is_on else "; ".join(said) or "not loaded by torch",
+        ),
+    ]
+
+
+def settings() -> Rows:
+    import torch._inductor.config
+
+    rows = [("python -O", False, "Python removes every assert statement")] * bool(
+        sys.flags.optimize
+    )
+    for (name, value), effect in _VARIABLES.items():
+        rows += [(f"{name}={value}", False, effect)] * (os.environ.get(name) == value)
+    for (path, setting), effect in _CONFIGS.items():
+        rows += [(f"torch.{path}={setting}", False, effect)] * (attrgetter(path)(torch) == setting)
+    return rows or [("", True, "none weakens a check")]
+
+
+def asserts() -> Rows:
+    import torch
+    from inductor_device_assert import DeviceAssertionError
+
+    @torch.compile(fullgraph=True)
+    def update(weight: torch.Tensor, gradient: torch.Tensor) -> None:
+        assert not gradient.isnan().any(), "bad gradient"
+        weight.sub_(gradient)
+
+    rows = []
+    for device in ["cpu", *["cuda"] * torch.cuda.is_available()]:
+        weight, bad, index = torch.ones(99, device=device), torch.ones(99, device=device), None
+        bad[70] = torch.nan
+        try:
+            update(weight, bad)
+        except DeviceAssertionError as error:
+            index = error.index
+        update(weight, torch.ones_like(weight))
+        ok = index == (70,) and not weight.any()
+        where = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
+        rows.append(
+            ("", ok, f"a compiled assert {'stops' if ok else 'does not stop'} a NaN on {where}")
+        )
+    return rows
+
+
+def metadata() -> Rows:
+    import torch
+    from fx_meta_propagate import audit, origin
+    from torch.fx.traceback import annotate
+
+    class Model(torch.nn.Module):
+        def forward(self, count: torch.Tensor) -> torch.Tensor:
+            size = count.item()
+            with annotate({"stage": "limit"}):
+                torch._check(size <= 77)
+            return count + size
+
+    program = torch.export.export(Model(), (torch.tensor(3),))
+    checks = program.graph.find_nodes(
+        op="call_function", target=torch.ops.aten._assert_scalar.default
+    )
+    annotations = [place and place.annotation for place in map(origin, checks)]
+    ok = not audit(program) and annotations == [{"stage": "limit"}]
+    return [("", ok, f"an exported check {'keeps' if ok else 'loses'} its line and annotation")]
+
+
+def matching() -> Rows:
+    import torch
+    from debug_handle_match import compare
+
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh(), torch.nn.Linear(4, 2))
+    args = (torch.linspace(-1, 1, 8).view(2, 4),)
+    reference, candidate = (torch.export.export(model, args) for _ in range(2))
+    for node in candidate.graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default):
+        node.target = torch.ops.aten.sigmoid.default
+    candidate.graph_module.recompile()
+    blamed = [row.module for row in compare(reference, args, candidate, backend="eager").culprits]
+    ok = blamed == ["1"] and not compare(reference, args, backend="eager").culprits
+    return [("", ok, f"compare {'names' if ok else 'does not name'} a planted fault")]
+
+
+GROUPS: list[dict[tuple[str, str], Callable[[], Rows]]] = [
+    {
+        ("hooks", "all"): hooks,
+        ("settings", "all"): settings,
+        ("self-tests", "fx-meta-propagate"): metadata,
+        ("self-tests", "debug-handle-match"): matching,
+    },
+    {("self-tests", "inductor-device-assert"): asserts},
+]
+"""By section and name. Each group has one process."""
