@@ -1,4 +1,4 @@
-"""What a passing assert costs on the CPU, with two threads, in float32.
+"""What a passing assert costs on the CPU, with two threads.
 
 python benchmarks/asserts_cpu.py [part of a workload's name ...]
 """
@@ -13,8 +13,19 @@ import torch.nn.functional as F
 from asserts_timing import compile_alone, finite, header, overheads, row, variants
 
 
-def swiglu(check, shape):
-    return partial(compile_alone(lambda a, b: check(F.silu(a) * b)), *torch.randn(2, *shape))
+def swiglu(check, shape, prepare=lambda x: x, **options):
+    a, b = map(prepare, torch.randn(2, *shape))
+    return partial(compile_alone(lambda a, b: check(F.silu(a) * b), **options), a, b)
+
+
+def integers(check, shape):
+    def scale(ids):
+        ids = ids * 3 + 1
+        if check is finite:
+            assert (ids >= 0).all(), "negative id"
+        return ids
+
+    return partial(compile_alone(scale), torch.randint(1000, shape))
 
 
 def layer_norm(check, shape):
@@ -66,6 +77,9 @@ WORKLOADS = {
     f"{name}, {rows} x {columns}": partial(workload, shape=(rows, columns))
     for name, workload in {
         "SwiGLU": swiglu,
+        "in bfloat16": partial(swiglu, prepare=torch.Tensor.bfloat16),
+        "odd, dynamic, strided": partial(swiglu, prepare=lambda x: x[1:, 3:].T, dynamic=True),
+        "int64 arithmetic": integers,
         "LayerNorm": layer_norm,
         "softmax": softmax,
         "eight checked ops": chain,

@@ -55,18 +55,17 @@ def loop(form, x):
 
 def main():
     torch.set_num_threads(2)
-    x = torch.randn(1024, 1024)
-    print(f"torch {torch.__version__}\n{'':<76}{'over plain':>11}{'stock / ours':>14}")
-    for forms in GROUPS:
-        steps = {form: loop(form, x) for form in forms}
-        inductor_device_assert.uninstall()
-        stock = {f"stock {form}": loop(form, x) for form in forms if not form.startswith("check")}
-        inductor_device_assert.install()
-        _, ratios = overheads(steps | stock, rounds=40, seconds=0.004)
-        for form in forms:
-            ours, theirs = ratios.get(form, 0), ratios.get(f"stock {form}")
-            speedup = "" if theirs is None else f"{(1 + theirs) / (1 + ours):.1f}"
-            print(f"{form:<76}{ours:>+11.1%}{speedup:>14}", flush=True)
+    x, forms = torch.randn(1024, 1024), [form for group in GROUPS for form in group]
+    ours = {form: loop(form, x) for form in ["pass", *forms]}
+    inductor_device_assert.uninstall()
+    stock = {form: loop(form, x) for form in ["pass", *forms] if not form.startswith("check")}
+    # Apart, since a step that falls back to eager slows down the one that is timed after it.
+    (base, ours), (_, stock) = (overheads(s, rounds=30, seconds=0.002) for s in (ours, stock))
+    print(f"torch {torch.__version__}. Time over that of no check, {base * 1e6:.0f} us")
+    print(f"{'':<76}{'stock':>8}{'ours':>8}")
+    for form in forms:
+        theirs = f"{1 + stock[form]:.1f}" if form in stock else ""
+        print(f"{form:<76}{theirs:>8}{1 + ours[form]:>8.2f}")
 
 
 if __name__ == "__main__":

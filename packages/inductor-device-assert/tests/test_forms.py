@@ -63,6 +63,7 @@ CONDITIONS = [
     "assert not ((x < 0).any() and (x > 9).any()), 'both'",
     "assert (x > 0).all() if x[0] > 0 else (x < 0).all(), 'ternary'",
     "assert (x > 0).all() or len(x) > 5, 'constant operand'",
+    "assert x[0] < 0 or torch.allclose(x, x.abs()), 'temporaries'",
     "assert 0 < x.min() < 4, 'chained'",
     "assert torch.allclose(x, x.abs(), atol=1e-3), 'close'",
     "assert x.allclose(x.abs(), equal_nan=True)",

@@ -70,7 +70,7 @@ def arguments(node: Node) -> dict[str, Any]:
 
 
 def can_run_unasked(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether the op, on any data, only computes a result: no crash, write or random draw."""
+    """Whether the op, on any data, neither crashes nor draws a random number."""
     schema, tags = op._schema, op.tags
     given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
     operands = tree_leaves([given.get(name) for name in _INDEX_ARGUMENTS])
@@ -79,7 +79,6 @@ def can_run_unasked(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         operands += [args[0]] if not torch.is_tensor(args[1]) else [args[1]]
     return not (
         op.namespace not in ("aten", "prim", "prims")
-        or schema.is_mutable
         or torch.Tag.nondeterministic_seeded in tags
         or op.overloadpacket in {*_SELF_CHECKING, *_PROBABILITIES}
         or _checks_result(op.__name__)

@@ -135,10 +135,21 @@ def _is_private(tx: Any, item: Any) -> bool:
 
 
 class OnlyHarmless(TorchDispatchMode):
+    """Around one call. The ops that it is made of may write to their own temporaries."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._made: list[Any] = []
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not can_run_unasked(op, args, kwargs or {}):
+        kwargs = kwargs or {}
+        writes_own = "out" not in kwargs and any(made is args[0] for made in self._made if args)
+        if not can_run_unasked(op, args, kwargs) or (op._schema.is_mutable and not writes_own):
             raise NotImplementedError(f"{op} can't be traced in an operand that eager may skip")
-        return op(*args, **(kwargs or {}))
+        result = op(*args, **kwargs)
+        if not op.is_view:
+            self._made.append(result)
+        return result
 
 
 def _is_harmless(tx: Any, node: Node) -> bool:

@@ -13,10 +13,12 @@ from torch._inductor.codegen.cpp_utils import DTYPE_TO_CPP, INDEX_TYPE, CppCSEVa
 from torch._inductor.utils import sympy_index_symbol, sympy_subs
 
 from ... import _record as layout
+from ..._conditions import HALF, overflow_threshold
 from ..patches import Function, Patches
 from . import host_code
 
 _ARGUMENT = "record_address"
+_LIMITS = [overflow_threshold(dtype) for dtype in (torch.float32, *HALF)]
 
 
 def apply(patches: Patches) -> None:
@@ -112,11 +114,9 @@ class _Branch:
     tests: list[str] = field(default_factory=list)
     masks: list[str] = field(default_factory=list)
     """Vectors of flags that should all be true."""
-    total: str = ""
-    """A sum that is NaN if any of the vectors that are tested for NaN or infinity holds one.
-
-    That is one instruction for each, where a comparison and its mask take four.
-    """
+    not_nan: list[str] = field(default_factory=list)
+    finite: list[str] = field(default_factory=list)
+    """Vectors that are added up and tested once: one instruction each, where a mask takes four."""
 
     def add(self, kernel: Any, flag: Any, value: bool, code: str) -> None:
         self.body.append(code)
@@ -124,17 +124,21 @@ class _Branch:
         if not flag.is_vec:
             self.tests.append(f"{'' if value else '!'}{flag}")
         elif (test, value) in (("nan", True), ("not nan", False)):
-            self.total = f"({self.total} + {subject})" if self.total else str(subject)
+            self.not_nan.append(str(subject))
         elif (test, value) == ("finite", False):
-            zero = f"decltype({subject})(0.0f)"
-            self.total = f"at::vec::fmadd({subject}, {zero}, {self.total or zero})"
+            self.finite.append(str(subject))
         else:
             self.masks.append(f"{'~' if value else ''}{kernel._get_mask_cast(flag, torch.float)}")
 
     def text(self, mask_type: str) -> str:
-        masks = self.masks + [f"{mask_type}(total == total)"] * bool(self.total)
-        tests = self.tests + [f"!({' & '.join(masks)}).all_masked()"] * bool(masks)
-        start = f"auto total = {self.total}; " * bool(self.total)
+        masks, tests, start = list(self.masks), list(self.tests), ""
+        if self.not_nan:
+            start = f"auto total = {' + '.join(self.not_nan)}; "
+            masks.append(f"{mask_type}(total == total)")
+        if masks:
+            tests.append(f"!({' & '.join(masks)}).all_masked()")
+        if self.finite:
+            tests.append(f"({' + '.join(self.finite)}).has_inf_nan()")
         return f"if ({start}C10_UNLIKELY({' || '.join(tests)})) {{ {' '.join(self.body)} }}"
 
 
@@ -146,12 +150,14 @@ def _update_on_args(original: Function, result: Any, op: str, args: Any, kwargs:
     is_floats = getattr(first, "is_vec", False) and first.dtype == torch.float
     if is_floats and (op == "abs" or (op in ("ne", "eq") and first is args[1])):
         result.subject = first, {"abs": "abs", "ne": "nan", "eq": "not nan"}[op]
-    elif op == "lt" and test == "abs" and getattr(args[1], "is_limit", False):
-        result.subject = subject, "finite"
+    elif op == "lt" and test == "abs" and (limit := getattr(args[1], "limit", None)):
+        # A half-precision value overflows early. Scaled up, it overflows in float32 too.
+        scale = f"decltype({subject})({2**128 * 1.001 / limit}f)"
+        result.subject = (subject if limit == math.inf else f"{subject} * {scale}"), "finite"
     elif op == "logical_not" and test == "nan":
         result.subject = subject, "not nan"
-    elif op == "constant" and first == math.inf:
-        result.is_limit = True
+    elif op == "constant" and first in _LIMITS:
+        result.limit = first
 
 
 def passed(kernel: Any, code: str) -> Any:

@@ -98,8 +98,9 @@ class Check(RecordWriter):
         if all(stride == step for _, stride, step in dims):
             return offset
         # A layout may be padded, so the next stride up is not always size times stride.
-        hint = V.graph.sizevars.shape_env.size_hint
-        dims.sort(key=lambda dim: hint(sympy.sympify(dim[1]), allow_none=True) or 0)
+        dims.sort(
+            key=lambda dim: sympy.sympify(dim[1]).replace(lambda x: x.is_Symbol, lambda x: 4096)
+        )
         position = sympy.S.Zero
         for _, stride, step in reversed(dims):
             position += FloorDiv(offset, sympy.sympify(stride)) * step
