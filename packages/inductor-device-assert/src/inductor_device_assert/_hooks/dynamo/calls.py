@@ -109,12 +109,12 @@ def _from_tensor(tx: Any, name: str, args: list[Any], kwargs: dict[str, Any]) ->
         return None
     attempt, meta = Attempt(tx), args[0].as_proxy().node.meta
     is_item = name not in ("equal", "allclose")
-    if name in _MAKERS and attempt.is_open and may_reach_check(tx):
-        if not is_item or (is_single(args[0]) and "read_by_python" not in meta):
-            if is_item:
-                meta["scalar_attempt"] = attempt
-            with attempt.trying():
-                return _MAKERS[name](tx, attempt, *args, **kwargs)
+    fits = not is_item or (is_single(args[0]) and "read_by_python" not in meta)
+    if name in _MAKERS and fits and attempt.is_open and may_reach_check(tx):
+        if is_item:
+            meta["scalar_attempt"] = attempt
+        with attempt.trying():
+            return _MAKERS[name](tx, attempt, *args, **kwargs)
     # Stock learns from a check on `t.item()` what a later `t.item()` can be, and may need to.
     if is_item and "scalar_attempt" in meta:
         meta["scalar_attempt"].give_up()

@@ -37,11 +37,11 @@ def _init(original: Function, graph: Any, gm: GraphModule, *args: Any, **kwargs:
     if plan is None:
         watches = Watches.of(gm)
         plan = _make_plan(graph, gm, watches)
-    if plan:
-        rewrite(gm, found, plan)
     if plan and watches:
         plan.watches = watches.sites
         check_results(watches)
+    if plan:
+        rewrite(gm, found, plan)
     original(graph, gm, *args, **kwargs)
     if plan:
         graph.assert_protector = Protector(graph, plan)

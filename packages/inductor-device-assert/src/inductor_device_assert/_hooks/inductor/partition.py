@@ -15,7 +15,7 @@ from ..ops import HAS_USERS, SHOWN, assert_nodes, bodies, graphs
 from ..patches import Function, Patches
 from .implied import add_operand_checks
 from .plan import condition_device, triton_device
-from .watch import RESULTS
+from .results import RESULTS
 
 aten = torch.ops.aten
 

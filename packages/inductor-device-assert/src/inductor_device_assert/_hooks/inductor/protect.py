@@ -111,23 +111,22 @@ class Protector:
             if written := self._written_inputs(operation):
                 after = self._guard_write(operation, written, code)
                 # Its new value waits too. Fused with a check, it would need a buffer of its own.
-                for source in operations:
-                    is_source = isinstance(source, ir.ComputedBuffer) and (
-                        source.get_name() in operation.get_read_names()
-                    )
-                    if is_source or source is operation:
-                        timeline.run_after(source, after)
-                continue
-            if isinstance(operation, ir.ExternKernel) and hazards.must_not_run(node):
-                timeline.stop(BOTH, code)
-            elif runs_subgraph(node, operation):
-                timeline.stop([CPP], code)
-                timeline.report(code)
-            elif isinstance(operation, ir.FallbackKernel) and operation.get_device() == CPU:
-                timeline.stop([CPP], code)  # It is free, and the op's own error can't come first.
-            else:
-                continue
-            timeline.run_after(operation)
+                for source in [*_sources(operation, operations), operation]:
+                    timeline.run_after(source, after)
+            elif self._stop_before(node, operation, code):
+                timeline.run_after(operation)
+
+    def _stop_before(self, node: Node, operation: Any, code: int) -> bool:
+        if isinstance(operation, ir.ExternKernel) and hazards.must_not_run(node):
+            self._timeline.stop(BOTH, code)
+        elif runs_subgraph(node, operation):
+            self._timeline.stop([CPP], code)
+            self._timeline.report(code)
+        elif isinstance(operation, ir.FallbackKernel) and operation.get_device() == CPU:
+            self._timeline.stop([CPP], code)  # It is free, and the op's own error can't come first.
+        else:
+            return False
+        return True
 
     def _guard_write(self, operation: Any, written: list[str], code: int) -> list[str]:
         """Mask the write or stop before it. Returns what it must follow, besides the steps."""
@@ -165,6 +164,11 @@ class Protector:
             elif buffer := self._graph.name_to_buffer.get(name):
                 names += [*buffer.get_inputs_that_alias_output(), *buffer.get_mutation_names()]
         return written
+
+
+def _sources(operation: Any, among: list[Any]) -> list[Any]:
+    buffers = (x for x in among if isinstance(x, ir.ComputedBuffer) and x is not operation)
+    return [buffer for buffer in buffers if buffer.get_name() in operation.get_read_names()]
 
 
 def _unless(x: Any, otherwise: float, keep: Callable[..., Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Where `inductor_checked` looks for NaN and infinity: the results, and the ops on the way to them.
+"""Which ops `inductor_checked` watches for NaN and infinity: those on the way to a result.
 
 This runs just before lowering, so that every pattern has had its chance to match.
 """
@@ -16,12 +16,12 @@ from ..._conditions import packet
 from ..._origins import KINDS
 from ..._selection import Selection, selected
 from ..._site import Site, op_name
+from .results import is_float, results, unshaped
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-RESULTS = "result_count"
-"""In a forward graph's output's `meta`: how many outputs are not just saved for backward."""
 _INPUTS = "checked_inputs"
+_CAST = prims.convert_element_type
 
 _COPIES = {aten.cat, aten.clone, aten.copy, aten.embedding, aten.gather, aten.index, aten.neg}
 _COPIES |= {aten.abs, aten.reshape, aten.repeat, aten.constant_pad_nd, prims.rev, aten.copy_}
@@ -29,13 +29,7 @@ _COPIES |= {aten.full, aten.scalar_tensor, aten.empty, aten.empty_strided, aten.
 _COPIES |= {aten.slice_scatter, aten.select_scatter, aten._unsafe_view, aten._unsafe_index}
 # These give a NaN exactly where they are given one.
 _KEEP_NAN = {aten.exp, aten.tanh, aten.sigmoid, aten.relu, aten.erf, aten.reciprocal, aten.amax}
-_KEEP_NAN |= {
-    aten.maximum,
-    aten.minimum,
-    aten.clamp_min,
-    aten.clamp_max,
-    prims.convert_element_type,
-}
+_KEEP_NAN |= {aten.maximum, aten.minimum, aten.clamp_min, aten.clamp_max, _CAST}
 
 
 def note_inputs(gm: GraphModule, static: Iterable[int], is_backward: bool) -> None:
@@ -50,7 +44,9 @@ class Watches:
         self.kinds = [kind for kind in KINDS if kind in selection.checks]
         self.sites: list[Site] = []
         self.numbers: dict[Node, dict[str, int]] = {}
-        self.results: list[tuple[Node, Node]] = []
+        nodes = list(gm.graph.nodes)
+        found = (r for node in nodes for r in results(node, lambda x: selection.covers(x.meta)))
+        self.results = list(dict.fromkeys(found))
         """Each value that must be clean, and the node before which it must be known to be."""
         self.carriers: dict[Node, tuple[Node, Node]] = {}
         """A pointwise op that reads all of a watched node and so can watch it, and its operand."""
@@ -59,8 +55,6 @@ class Watches:
         self._phase = " in backward" if is_backward else ""
         self._sources: dict[Node, frozenset[int]] = {}
 
-        nodes = list(gm.graph.nodes)
-        self.results = list(dict.fromkeys(self._find_results(nodes)))
         wanted = self._worth_watching(nodes)
         for position, node in enumerate(nodes):
             sources = frozenset().union(*(self._sources[x] for x in node.all_input_nodes))
@@ -90,18 +84,6 @@ class Watches:
     def _covers(self, node: Node) -> bool:
         return node.op == "call_function" and self._selection.covers(node.meta)
 
-    def _find_results(self, nodes: list[Node]) -> Iterator[tuple[Node, Node]]:
-        everywhere = self._selection.modules is None
-        for node in nodes:
-            for value, before in _published(node):
-                # An input that is handed back, such as a cache, may never have been filled.
-                is_input = node.op == "output" and _base(value).op == "placeholder"
-                if _is_float(value) and not is_input and (everywhere or self._covers(value)):
-                    yield _unshaped(value), before
-            if not everywhere and node.op == "call_function" and not self._covers(node):
-                leaving = (x for x in node.all_input_nodes if _is_float(x) and self._covers(x))
-                yield from ((value, node) for value in leaving)
-
     def _worth_watching(self, nodes: list[Node]) -> set[Node]:
         """Ops that lead to a result. Of those that one op was decomposed into, only the last."""
         readers: dict[Node, set[Any]] = {value: {None} for value, _ in self.results}
@@ -112,21 +94,15 @@ class Watches:
             if self._phase and node.meta.get("partitioner_tag") == "is_forward":
                 continue  # Computed again from what was saved, and watched the first time.
             is_outside = not self._covers(node)
-            if is_outside or (_is_float(node) and not self._is_transparent(node)):
-                written_as = (
-                    node.meta.get("stack_trace"),
-                    node.meta.get("original_aten"),
-                    node.meta.get("seq_nr"),
-                )
-                if _is_float(node) and (is_outside or later != {written_as}):
+            if is_outside or (is_float(node) and not self._is_transparent(node)):
+                written_as = tuple(map(node.meta.get, ("stack_trace", "original_aten", "seq_nr")))
+                if is_float(node) and (is_outside or later != {written_as}):
                     wanted.add(node)
                 later = {written_as}
+            is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
             for operand in () if is_outside else node.all_input_nodes:
-                if (
-                    torch.Tag.pointwise in getattr(node.target, "tags", ())
-                    or packet(node) is prims.convert_element_type
-                ):
-                    self.carriers[_unshaped(operand)] = node, operand
+                if is_pointwise or packet(node) is _CAST:
+                    self.carriers[unshaped(operand)] = node, operand
                 readers.setdefault(operand, set()).update(later)
         return wanted
 
@@ -184,47 +160,6 @@ class Watches:
         return (
             f"`{names[position]}`" if position is not None and position < len(names) else node.name
         )
-
-
-def _published(node: Node) -> Iterator[tuple[Node, Node]]:
-    """The values that the node hands to the caller, by returning them or writing an input."""
-    args: Any = node.args
-    if node.op == "output":
-        returned = args[0][: node.meta.get(RESULTS)]
-        yield from ((value, node) for value in returned if isinstance(value, Node))
-    elif (schema := getattr(node.target, "_schema", None)) and schema.is_mutable and args:
-        written = [
-            x for x in (args[0] if isinstance(args[0], list) else args[:1]) if isinstance(x, Node)
-        ]
-        if not any(_base(x).op == "placeholder" for x in written):
-            return
-        if schema.name.startswith(("aten::copy_", "aten::index_put", "aten::scatter")):
-            yield from ((x, node) for x in args[1:] if isinstance(x, Node))
-        else:
-            yield from ((x, node.next) for x in written)
-
-
-def _unshaped(node: Any) -> Node:
-    """The node of which this is a rearrangement."""
-    while (
-        packet(node) in (aten.permute, aten.reshape, aten.view, aten.unsqueeze)
-        and node.target is not aten.view.dtype
-    ):
-        node = node.args[0]
-    return node
-
-
-def _base(node: Any) -> Node:
-    while getattr(node.target, "is_view", False) or str(node.target).rpartition(".")[0].endswith(
-        "_"
-    ):
-        node = node.args[0]
-    return node
-
-
-def _is_float(node: Node) -> bool:
-    value = node.meta.get("val")
-    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.itemsize > 1
 
 
 def _may_be_nan(value: Any) -> bool:
