@@ -28,6 +28,12 @@ jobs:
         env:
           TORCH: ${{ matrix.torch }}
 
+  workflows:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - run: pipx run nox --session workflows --force-venv-backend conda
+
   others:
     runs-on: ubuntu-latest
     timeout-minutes: 40

@@ -172,3 +172,13 @@ def test_a_backend_that_runs_autograd_itself_still_raises(device):
     with pytest.raises(DeviceAssertionError, match="not positive"):
         torch.compile(positive, backend=backend)(BAD.to(device))
     assert not counters["graph_break"]
+
+
+def test_a_condition_on_a_constant_fails_when_it_runs(device):
+    def program(x, limit):
+        assert torch.tensor(2, device=x.device) < limit, "too large " * 40
+        return x * 2
+
+    compiled = torch.compile(program, fullgraph=True, dynamic=False)
+    assert outcome(lambda x: compiled(x, 3), GOOD.to(device)) == [2, 4]
+    assert outcome(lambda x: compiled(x, 1), GOOD.to(device)) == (True, "too large " * 40)

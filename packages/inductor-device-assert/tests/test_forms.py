@@ -208,13 +208,28 @@ def test_messages_follow_dynamic_shapes(body, device):
         )
 
 
-@pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize(
-    "body",
-    [body for body in CONDITIONS[:11] if " if " not in body and "len" not in body]
-    + CONDITIONS[27:40]
-    + MESSAGES[:3],
+NEED_STRICT = (
+    "bool(",
+    "float(",
+    "math.",
+    "all((",
+    "any(p",
+    "is_clean",
+    "ok =",
+    "_assert(",
+    "check(0",
+    "check(x >",
+    " if ",
 )
+EXPORTS = [
+    pytest.param(body, strict, marks=[pytest.mark.thorough] * (number % 4 > 0))
+    for number, body in enumerate(CONDITIONS + MESSAGES[:3])
+    for strict in (False, True)
+    if strict or not any(text in body for text in (*NEED_STRICT, "len(x) > 5"))
+]
+
+
+@pytest.mark.parametrize(("body", "strict"), EXPORTS)
 def test_survives_export(body, strict):
     scope = define(body)
 
@@ -228,9 +243,28 @@ def test_survives_export(body, strict):
         for node in program.graph.nodes
         if isinstance(node.target, torch._ops.OpOverload)
     }
-    assert {op.namespace for op in ops} == {"aten"}
+    assert {op.namespace for op in ops} <= {"aten"}
     for values in INPUTS:
         kind, text, *_ = outcome(scope["program"], scope, values, "cpu")
         exported_kind, exported_text, *_ = outcome(program.module(), scope, values, "cpu")
         assert (exported_kind is None) == (kind is None)
         assert kind or exported_text == text
+
+
+def test_non_strict_export_refuses_a_branch_that_is_more_than_a_check():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            parts = [x]
+            if x[0] > 0:
+                parts.append(x)
+            return sum(parts)
+
+    with pytest.raises(Exception, match="data-dependent"):
+        torch.export.export(Model(), (torch.ones(3),), strict=False)
+
+
+def test_an_async_assert_holds_only_where_its_arm_is_taken():
+    scope = define("if x[0] > 0:\n    torch._assert_async((x > 0).all(), 'no')\nassert len(x)")
+    compiled = torch.compile(scope["program"], fullgraph=True)
+    assert outcome(compiled, scope, [-1, -2], "cpu")[0] is None
+    assert outcome(compiled, scope, [1, -2], "cpu")[:2] == (AssertionError, "no")

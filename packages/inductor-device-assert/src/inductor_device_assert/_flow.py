@@ -142,6 +142,14 @@ class Flow:
                 unvisited += self.successors(at)
         return found
 
+    def only_checks(self, positions: set[int]) -> bool:
+        """Whether the code can raise, and short of that calls nothing for its effect alone."""
+        names = {at: self.instructions[at].opname for at in positions}
+        discards = [
+            at for at in positions if names[at] == "POP_TOP" and "CALL" in names.get(at - 1, "")
+        ]
+        return "RAISE_VARARGS" in names.values() and all(map(self.raising_arm, discards))
+
     def only_raises(self, handler: int) -> bool:
         """Whether a `finally` block has no `return`, `break` or `continue` that ends the error."""
         names = {self.instructions[at].opname for at in self.between(handler, None)}

@@ -63,6 +63,7 @@ class Graph:
         self.waits = rehearsal or any(site.waits for site in self.layout.sites)
         self.captured: Record | None = None
         """The record whose address a CUDA graph holds. Every later call must use it."""
+        self.ends_with_report = False
         self._pools: defaultdict[int, list[Record]] = defaultdict(list)
         self._parameters = {w.parameter[0] for w in self.layout.watches if w.parameter}
         self._remembers = needs_call(self.layout)
@@ -130,6 +131,8 @@ class Graph:
         try:
             if not record.posted[0]:  # Otherwise an earlier call in this block has failed.
                 outputs = call(args)
+                if self.ends_with_report and running.marks:
+                    record.reported.record(record.stream)
                 if waits:
                     record.reported.synchronize()
                 if not record.posted[0]:
@@ -191,16 +194,19 @@ def fail(address: int, writes_inputs: int) -> None:
         raise
 
 
-def mark() -> None:
+def mark(is_last: int) -> None:
     """Follows a report kernel: the host's wait ends here, not at the end of the stream."""
     running = _thread.running
     if (record := running.record) is None or not record.words.is_cuda:
         return
     stream = threads.current_stream(running.graph.device)
-    if stream and threads.capturing():  # By Inductor, whose replays may or may not be waited for.
+    # By Inductor, whose replays may or may not be waited for.
+    is_captured = stream and threads.capturing()
+    if is_captured:
         running.graph.captured, record.pool = record, None
-        record.reported.record()
-    elif running.marks:
+    if is_last:  # An event inside a CUDA graph would slow down every replay.
+        running.graph.ends_with_report = True
+    elif is_captured or running.marks:
         # Naming the stream saves a slow lookup. CUDA graphs warm up on another.
         record.reported.record(record.stream if stream == record.stream.cuda_stream else None)
 

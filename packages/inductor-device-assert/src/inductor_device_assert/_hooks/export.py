@@ -190,13 +190,17 @@ def _decide(condition: Any) -> bool | None:
         holds = truth(not fails_if)
         for detour in _open_detours():
             holds = torch.logical_or(holds, detour.skipped)
+        detours, export.detours = export.detours, []  # No other assert may run in one.
         torch._assert_async(holds, outline.message)
+        export.detours = detours
         return not fails_if
     if raising or flow.keeps_value(at) or (join := flow.join(at)) is None:
         return None
     # Only one arm can run. The one that comes first leads on to the other, or to an error.
     arms = {value: flow.settle(start, also=["POP_TOP"]) for value, start in starts.items()}
     taken = min(arms, key=lambda value: (flow.place(arms[value]) == join, arms[value]))
+    if not flow.only_checks(flow.between(starts[taken], join)):
+        return None
     other, skipped = flow.place(arms[not taken]), truth(not taken)
     for detour in _open_detours():
         skipped = torch.logical_and(skipped, torch.logical_not(detour.skipped))

@@ -82,6 +82,7 @@ def can_run_unasked(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         or torch.Tag.nondeterministic_seeded in tags
         or op.overloadpacket in {*_SELF_CHECKING, *_PROBABILITIES}
         or _checks_result(op.__name__)
+        or not (schema.returns or op is aten._assert_tensor_metadata.default)
         or any(map(is_integer, operands))
     )
 

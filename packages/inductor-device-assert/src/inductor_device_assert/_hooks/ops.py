@@ -71,7 +71,8 @@ def evidence(arm: int, condition: Any, *values: Any) -> None:
     witness.get()(arm, condition, *values)
 
 
-OURS = {*PLAIN, CHECK, evidence}
+ASSUMES = "holds_where_skipped"
+"""In `node.meta`: this check passes wherever eager would not have reached it."""
 
 STATEMENT = "assert_statement"
 """In `node.meta`: the assert is a statement of the program. The value is fields of its `Site`."""

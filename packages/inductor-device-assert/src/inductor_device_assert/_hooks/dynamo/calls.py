@@ -21,10 +21,10 @@ from torch.distributions import Distribution
 from torch.distributions.utils import lazy_property
 
 from ... import _branching
-from ..ops import CHECK
+from ..ops import ASSUMES, CHECK
 from ..patches import Function, Patches
 from . import scalars
-from .capture import assumed
+from .capture import assumed, assumptions
 from .catching import may_catch
 from .scalars import Scalar, call, is_single
 from .speculation import Attempt, is_enabled, is_exporting, may_reach_check
@@ -81,6 +81,8 @@ def _special(tx: Any, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> A
         return _inline(tx, _branching.is_dependent, args, kwargs)
     if function is getattr and tx.f_code is Distribution.__init__.__code__:
         return _lazy_property(*args)
+    if function is torch._assert_async and assumptions(tx) and not kwargs:
+        return _assuming(tx, function, *args)
     if function in _CHECKS:
         return _as_branch(tx, function, args, kwargs)
     return None
@@ -130,8 +132,9 @@ def _as_branch(tx: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) 
     if condition is None:
         return None
     if stand_in is _branching.check_with:
-        # An exported program keeps torch's own form, from which its readers learn ranges.
-        fits = type(condition) is Scalar and condition.kind is bool and not is_exporting(tx)
+        # An exported program keeps torch's own form, from which its readers learn an int's range.
+        fits = type(condition) is Scalar and condition.kind is bool
+        fits = fits and not (is_exporting(tx) and condition.attempt.is_integer)
     elif stand_in is _branching.check_all_with:
         fits = condition.is_tensor() and scalars.example(condition).dtype == torch.bool
     else:
@@ -158,4 +161,10 @@ def _check(tx: Any, condition: Any, *rest: Any) -> VariableTracker:
             explanation="A handler in the compiled function could catch the error.",
             hints=["Move the `try` outside the compiled function."],
         )
-    return call(tx, CHECK, assumed(tx, condition), *rest)
+    return _assuming(tx, CHECK, condition, *rest)
+
+
+def _assuming(tx: Any, op: Any, condition: Any, *rest: Any) -> VariableTracker:
+    result = call(tx, op, assumed(tx, condition), *rest)
+    next(node for node in reversed(tx.output.graph.nodes) if node.target is op).meta[ASSUMES] = True
+    return result

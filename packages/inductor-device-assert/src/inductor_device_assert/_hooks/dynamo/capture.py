@@ -9,7 +9,7 @@ import torch
 
 from ..._outline import StandIns
 from ..._site import builtin_base
-from ..ops import STATEMENT, evidence
+from ..ops import ASSUMES, STATEMENT, evidence
 from .arm import Arm
 from .catching import handlers, may_catch
 from .explain import explanations
@@ -62,6 +62,7 @@ def add_check(tx: Any, holds: Callable[[], Any] | None, positions: Sequence[int]
     meta = tx.output.create_proxy(
         "call_function", torch._assert_async, (condition, outline.message), {}
     ).node.meta
+    meta[ASSUMES] = True
     if not exporting:
         meta[STATEMENT] = site
     if tx.f_code.co_filename == "<string>":  # Dynamo leaves `exec` and `python -c` out.

@@ -107,6 +107,7 @@ def item(tx: Any, attempt: Attempt, tensor: Any) -> Scalar:
     if value.is_complex() or value.dtype == torch.uint64:
         attempt.give_up()
     kind = bool if value.dtype == torch.bool else float if value.is_floating_point() else int
+    attempt.is_integer = kind is int
     return Scalar(tensor, kind, attempt)
 
 

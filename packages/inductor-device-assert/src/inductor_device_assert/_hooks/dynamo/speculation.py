@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..._flow import Flow
 from ..hazards import can_run_unasked
-from ..ops import OURS
+from ..ops import ASSUMES, evidence
 
 
 class _Restart(exc.RestartAnalysis):
@@ -81,6 +81,8 @@ class Attempt:
         self._log = tx.speculation_log  # The one thing that outlives a restart.
         self._given_up: set[Hashable] = vars(self._log).setdefault("given_up", set())
         self._key = tx.f_code, tx.instruction_pointer
+        self.is_integer = False
+        """Whether it is an `.item()` that stock would make an integer symbol."""
 
     @property
     def is_open(self) -> bool:
@@ -153,7 +155,7 @@ class OnlyHarmless(TorchDispatchMode):
 
 
 def _is_harmless(tx: Any, node: Node) -> bool:
-    if node.op in ("placeholder", "get_attr") or node.target in OURS:
+    if node.op in ("placeholder", "get_attr") or node.target is evidence or ASSUMES in node.meta:
         return True
     if "example_value" not in node.meta or node.meta.get("unbacked_bindings"):
         return False

@@ -106,7 +106,10 @@ def _runtime(wrapper: Any, function: str, *args: str) -> str:
 
 def mark(wrapper: Any) -> None:
     if not V.graph.aot_mode:
-        wrapper.writeline(_runtime(wrapper, "mark") + wrapper.ending)
+        plan: Any = plan_of(V.graph)
+        scheduler = V.graph.scheduler
+        is_last = V.graph is plan.root and scheduler.current_node is scheduler.nodes[-1]
+        wrapper.writeline(_runtime(wrapper, "mark", str(int(is_last))) + wrapper.ending)
 
 
 def wait(wrapper: Any, written: Callable[[], list[str]]) -> None:

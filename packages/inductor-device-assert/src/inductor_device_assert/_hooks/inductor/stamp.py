@@ -107,6 +107,13 @@ def _stamp_node(node: Node) -> bool:
     message = next((arg for arg in given if isinstance(arg, str)), _NO_MESSAGE)
     if node.target is aten._assert_async.msg and Site.decode(message):
         return False
+    value: Any = condition.meta.get("example_value") if isinstance(condition, Node) else None
+    if getattr(value, "constant", None) is not None:  # Tracing would run the assert for real.
+        with node.graph.inserting_before(node):
+            true = node.graph.call_function(
+                torch.ones, ((),), {"dtype": torch.bool, "device": value.device}
+            )
+            condition = node.graph.call_function(torch.logical_and, (condition, true))
     # Export keeps no mark of a statement, but it does keep the line.
     line = (node.meta.get("stack_trace") or "").rpartition(", in ")[2].partition("\n")[2]
     exported = {"args": (message,), "waits": bool(_STATEMENT_LINE.match(line))}
