@@ -153,7 +153,7 @@ def triton(session: nox.Session) -> None:
 def executorch(session: nox.Session) -> None:
     """The tests that need ExecuTorch, on the torch that it pins."""
     install_wheels(session, "executorch==1.6.*", "torch==2.15.*")
-    pytest(session, "packages", "-m", "executorch")
+    pytest(session, "packages", "integration_tests", "-m", "executorch")
 
 
 @nox.session

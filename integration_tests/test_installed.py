@@ -61,6 +61,14 @@ def test_the_server_example_survives_both_bad_requests(capsys):
     assert "index 5000" in lines[1] and "div produced a NaN" in lines[2], lines
 
 
+@pytest.mark.executorch
+def test_the_quantization_example_finds_the_layer():
+    pytest.importorskip("executorch")
+    story = runpy.run_path(str(ROOT / "examples" / "match_quantized.py"))
+    assert [row.module for row in story["report"].culprits] == ["mix"]
+    assert story["after"] < story["before"] / 10
+
+
 def test_the_demo_runs_outside_the_checkout(tmp_path):
     output = subprocess.check_output([COMMAND, "demo"], cwd=tmp_path, text=True)
     for expected in [

@@ -74,6 +74,18 @@ def test_values_are_those_of_the_tensor(device, dtype):
     assert failure(torch.compile(program), x) == failure(program, x)
 
 
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: check(x.sum() > 999, "sum is {total}", total=x.sum()),
+        lambda x: check(x.shape[0] > 9, "too {short}"),
+    ],
+)
+def test_a_condition_with_no_dimensions(program):
+    x, _ = inputs("cpu")
+    assert failure(torch.compile(program, fullgraph=True), x) == failure(program, x)
+
+
 def test_under_vmap_the_batch_leads_the_index(device):
     def rows(x, ids):
         return torch.vmap(Positive(), in_dims=(1, 0))(x, ids)

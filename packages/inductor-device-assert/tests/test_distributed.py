@@ -1,9 +1,11 @@
-"""Two gloo processes on loopback."""
+"""Two gloo processes on loopback, and NCCL alone. PYTEST_DONT_REWRITE"""
 
 import json
 
 import pytest
 import torch
+import torch.distributed as dist
+from inductor_device_assert import deferred
 
 SCRIPT = """
 import datetime, json, sys
@@ -113,6 +115,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
 def test_every_rank_raises_the_same_error_and_none_hangs(python, tmp_path):
     python(SCRIPT, tmp_path, GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
@@ -133,8 +136,29 @@ def test_every_rank_raises_the_same_error_and_none_hangs(python, tmp_path):
     ]
 
 
-def test_a_group_must_be_a_process_group():
-    from inductor_device_assert import deferred
+def test_nccl_on_one_gpu(gpu, tmp_path):
+    @torch.compile(fullgraph=True)
+    def update(weight, gradient, name):
+        assert gradient.isfinite().all(), f"bad {name}"
+        weight.sub_(gradient)
 
+    def block(*values):
+        with deferred(group=dist.group.WORLD):
+            for step, value in enumerate(values):
+                update(weight, torch.full_like(weight, value), f"step {step}")
+                steps.append(step)
+
+    weight, steps = torch.zeros(9, device=gpu), []
+    dist.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        block(1)
+        with pytest.raises(AssertionError, match="bad step 1") as raised:
+            block(1, torch.nan, 1)
+    finally:
+        dist.destroy_process_group()
+    assert (raised.value.rank, steps, weight[0].item()) == (0, [0, 0, 1, 2], -2)
+
+
+def test_a_group_must_be_a_process_group():
     with pytest.raises(TypeError, match="takes a ProcessGroup"), deferred(group=True):
         pass

@@ -49,9 +49,10 @@ def check_now(
     if cond.all():
         return
     flat = cond.reshape(-1).to(torch.uint8).argmin()
-    index = tuple(map(int, torch.unravel_index(flat, cond.shape)))
+    index = tuple(map(int, torch.unravel_index(flat, cond.shape))) if cond.ndim else ()
     shown = {name: value[index].item() for name, value in zip(names, values, strict=False)}
-    raise Failure(_caller(message, **fields(values, names, texts)), index, shown).error()
+    site = _caller(message, **fields(values, names, texts))
+    raise Failure(site, index if index or shown else None, shown).error()
 
 
 def _caller(message: str, **fields: dict[str, str]) -> Site:

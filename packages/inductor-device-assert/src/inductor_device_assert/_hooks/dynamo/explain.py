@@ -126,7 +126,9 @@ def _pass_sources(original: Function, codegen: Any, name: str) -> None:
     original(codegen, name)
     output = codegen.tx.output
     if "assert_explanations" in vars(output) and (sources := explanations(output).sources):
-        count = len(output.graphargs)
-        del codegen._output[-len(create_call_function(count, False)) :]
+        count, emitted = len(output.graphargs), codegen._output
+        end = 1 + max(at for at, instruction in enumerate(emitted) if instruction.opname == "CALL")
+        after = emitted[end:]
+        del emitted[end - len(create_call_function(count, False)) :]
         codegen.foreach(sources)
-        codegen.extend_output(create_call_function(count + len(sources), False))
+        codegen.extend_output([*create_call_function(count + len(sources), False), *after])
