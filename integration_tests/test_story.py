@@ -3,7 +3,7 @@
 PYTEST_DONT_REWRITE
 """
 
-import runpy
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -20,7 +20,9 @@ def needs(*modules):
 
 @pytest.fixture(scope="module")
 def story():
-    return runpy.run_path(str(EXAMPLE))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(EXAMPLE.parent)
+        return vars(import_module(EXAMPLE.stem))
 
 
 @pytest.fixture(scope="module")

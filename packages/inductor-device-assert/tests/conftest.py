@@ -65,6 +65,8 @@ def pytest_configure(config):
 def fresh_dynamo():
     torch.manual_seed(0)
     torch._dynamo.reset()
+    with torch.enable_grad():  # An exported `no_grad` block that raises does not switch it back on.
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
