@@ -36,7 +36,8 @@ def install_wheels(session: nox.Session, *requirements: str, only: tuple[str, ..
     for package in PACKAGES:
         if not only or package.name in only:
             session.run_install("uv", "build", "--quiet", "--wheel", "-o", wheels, package)
-    session.install(*(f"{wheel}[test]" for wheel in wheels.glob("*.whl")), *requirements)
+    built = [f"{wheel}[test]" for wheel in wheels.glob("*.whl")]
+    session.install(*built, "pytest-xdist", *requirements)
 
 
 def pytest(session: nox.Session, *args: str, **env: str) -> None:
