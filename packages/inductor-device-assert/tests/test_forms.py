@@ -217,7 +217,8 @@ NEED_STRICT = (
     "is_clean",
     "ok =",
     "_assert(",
-    "check(0",
+    "_check(0",
+    "_check(x.min()",  # Left to stock, which before torch 2.13 can't export it.
     "check(x >",
     " if ",
 )
