@@ -2,11 +2,11 @@
 
 from . import backends
 from ._compare import compare
-from ._dump import compare_dump
+from ._dump.dump import compare_dump
 from ._errors import BackendError, InputError
 from ._match import Matching, Pair, Unpaired, match
 from ._propagate import propagate_handles
-from ._report import Report, Row, Unmatched
+from ._report.report import Report, Row, Unmatched
 from ._source import Place
 
 __all__ = [

@@ -17,12 +17,12 @@ from torch.export import ExportedProgram
 
 from . import backends
 from ._compare import BUDGET, compare
-from ._dump import compare_dump
+from ._dump.dump import compare_dump
 from ._errors import BackendError, InputError, blaming
 from ._hooks.programs import load
-from ._report import Report
-from ._text import printable
-from ._tolerance import Limits
+from ._judge.tolerance import Limits
+from ._report.report import Report
+from ._report.text import printable
 
 _EXITS = (
     "Exits with 0 if no op is at fault, 1 if one is, 2 for a bad argument or file, and 3 if the"
@@ -38,6 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings(action="ignore"):
             _check_destinations(options)
             report = options.run(options)
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         with contextlib.suppress(BrokenPipeError):  # The reader, such as `head`, has had enough.
             print(report.table(None if options.all else 10), flush=True)
         for path, text in ((options.json, report.to_json), (options.html, report.to_html)):

@@ -6,26 +6,32 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx import Node
 from tqdm.auto import tqdm
 
-from . import _ops, backends
-from ._branches import taken_branch
+from . import backends
 from ._errors import BackendError, InputError, blaming
+from ._graph import ops
+from ._graph.model import Model, inputs
 from ._heap import settled
 from ._hooks.programs import map_tensors
-from ._model import Model, inputs
-from ._probe import Probe
-from ._replay import survey
-from ._report import Report
-from ._rows import report
-from ._search import hidden_fault
-from ._tolerance import Limits
+from ._judge.judge import Verdict
+from ._judge.replay import survey
+from ._judge.tolerance import Limits
+from ._report.report import Report
+from ._report.rows import report
+from ._run.branches import taken_branch
+from ._run.exported import Exported
+from ._run.hooked import Hooked, has_quantized_layers
+from ._run.probe import Probe
+from ._run.search import hidden_fault
 
 BUDGET = 4 << 30
 _HIDDEN = (
     "Only the untouched lowering is wrong: exposing a value hides the fault."
     " The culprit is the smallest region that was found to show it."
 )
+_HOOKED = "The candidate can't be exported, so a row runs from one of its submodules to the next."
 
 
 @settled()
@@ -70,15 +76,11 @@ def compare(
     args, kwargs = inputs(reference, args, kwargs)
     quiet = None if progress is None else not progress
     with tqdm(desc="exporting", total=2, unit="lowering", leave=False, disable=quiet) as bar:
-        ours = theirs = Model(_exported(reference, "reference", args, kwargs))
+        ours = Model(_exported(reference, "reference", args, kwargs))
         ours.bind(args, kwargs)
         survey(ours)
-        if candidate is not None:
-            theirs = Model(
-                _exported(candidate, "candidate", *_converted(candidate, ours, (args, kwargs)))
-            )
-            theirs.bind(args, kwargs, cast=True)
-        probe = Probe(ours, theirs, runner, limits, memory_budget, bar)
+        theirs = _candidate(ours, candidate, runner, args, kwargs)
+        probe = Probe(ours, theirs, limits, memory_budget, bar)
         bar.set_description("lowering with values exposed")
         verdicts = probe.examine_all()
         bar.set_description("lowering untouched")
@@ -88,18 +90,44 @@ def compare(
             covered = {node for verdict in hidden.values() for node in verdict.nodes}
             verdicts = {n: v for n, v in verdicts.items() if n not in covered} | hidden
             probe.notes.insert(0, _HIDDEN)
+    if isinstance(theirs, Hooked):
+        probe.notes.append(_HOOKED)
+    else:
+        options = {"rtol": rtol, "atol": atol, "min_sqnr": min_sqnr, "memory_budget": memory_budget}
+        _look_inside_branches(theirs, verdicts, options)
+    name = getattr(runner, "__name__", type(runner).__name__)
+    name = backend if isinstance(backend, str) else name
+    return report(ours, name, verdicts, probe.reasons, probe.notes)
+
+
+def _candidate(
+    reference: Model, given: Any, backend: backends.Backend, args: Any, kwargs: Any
+) -> Exported | Hooked:
+    if given is None:
+        return Exported(reference, reference, backend)
+    if has_quantized_layers(given):
+        if not isinstance(backend, backends.Eager):
+            raise InputError(
+                "the candidate has quantized layers of torch.ao, which can't be exported and run"
+                ' only on PyTorch\'s own kernels. Pass backend="eager"'
+            )
+        return Hooked(reference, given, args, kwargs)
+    model = Model(_exported(given, "candidate", *_converted(given, reference, (args, kwargs))))
+    model.bind(args, kwargs, cast=True)
+    return Exported(reference, model, backend)
+
+
+def _look_inside_branches(
+    candidate: Exported, verdicts: Mapping[Node, Verdict], options: dict[str, Any]
+) -> None:
     for node, verdict in verdicts.items():
-        conds = [_ops.producer(n) for n in (node, probe.pairs[node])]
-        if verdict.wrong and all(_ops.name(cond) == "cond" for cond in conds):
+        ours, theirs = ops.producer(node), ops.producer(candidate.pairs[node])
+        if verdict.wrong and ops.name(ours) == ops.name(theirs) == "cond":
             # A branch that can't stand alone leaves the blame with the `cond`.
             with contextlib.suppress(InputError, BackendError):
-                branch = taken_branch(ours, conds[0], theirs, conds[1])
-                inner = compare(*branch, runner, rtol=rtol, atol=atol, memory_budget=memory_budget)
+                branch = taken_branch(candidate.reference, ours, candidate.model, theirs)
+                inner = compare(*branch, candidate.backend, progress=False, **options)
                 verdict.inside = next(iter(inner.culprits), None)
-    name = getattr(runner, "__name__", type(runner).__name__)
-    return report(
-        ours, backend if isinstance(backend, str) else name, verdicts, probe.reasons, probe.notes
-    )
 
 
 def _converted(model: object, reference: Model, given: Any) -> Any:

@@ -1,15 +1,19 @@
 """The two ways in which a comparison can fail to give a report."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
     """An argument or a file can't be used. The message says why."""
 
+    __module__ = "debug_handle_match"
+
 
 class BackendError(RuntimeError):
     """The backend could not lower or run the program."""
+
+    __module__ = "debug_handle_match"
 
 
 def summary(error: BaseException) -> str:
@@ -29,5 +33,12 @@ def blaming(what: str, kind: type[Exception] = InputError) -> Iterator[None]:
         raise kind(f"{what}: {summary(error)}") from error
 
 
-def needing_executorch() -> AbstractContextManager[None]:
-    return blaming("this needs ExecuTorch, which comes with the extra [executorch]")
+@contextmanager
+def needing_executorch(otherwise: str = "") -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise InputError(
+            f"this needs ExecuTorch, which can't be imported ({summary(error)})."
+            f" Install debug-handle-match with the extra [executorch]{otherwise}"
+        ) from None

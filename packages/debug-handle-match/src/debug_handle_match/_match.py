@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from ._distance import distance
 from ._errors import InputError
 from ._heap import settled
+from ._judge.distance import distance
 
 Handles = tuple[int, ...]
 
@@ -65,12 +65,8 @@ def match(aot: Mapping[Handles, Any], runtime: Mapping[Handles, tuple[Any, int]]
         if not (isinstance(event, tuple) and len(event) == 2 and isinstance(event[1], int)):
             raise InputError(f"runtime[{key}] must be a pair: the values, and a count of outputs")
         logged, count = event
-        if (
-            not key
-            or logged is None
-            or count < 1
-            or (isinstance(logged, list | tuple) and not logged)
-        ):
+        is_empty = logged is None or (isinstance(logged, list | tuple) and not logged)
+        if not key or is_empty or count < 1:
             reason = "it logged no output" if key else "it has no handle"
         elif count > 1:
             found, reason = _several(key, logged, count, ending, aot)
@@ -180,11 +176,8 @@ def _several(
         found = assign(theirs, sketches, complete=all(ours for ours, _ in owners))
         # Whatever else an event returns, it returns the result of its last op.
         last = len(owners) - 1
-        if (
-            count - 1 not in found
-            and last not in found.values()
-            and theirs[-1].kind == sketches[last].kind
-        ):
+        are_free = count - 1 not in found and last not in found.values()
+        if are_free and theirs[-1].kind == sketches[last].kind:
             found[count - 1] = last
     pairs = [
         Pair(ours, key, aot[ours] if index is None else aot[ours][index], outputs[i])
@@ -193,7 +186,8 @@ def _several(
         if ours is not None
     ]
     missing = count - len(pairs)
-    return pairs, f"{missing} of its {count} outputs belong to no known AOT output" * bool(missing)
+    reason = f"{missing} of its {count} outputs belong to no known AOT output"
+    return pairs, reason if missing else ""
 
 
 def _check(key: object, side: str) -> None:

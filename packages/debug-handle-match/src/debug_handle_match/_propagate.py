@@ -6,11 +6,11 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Graph, GraphModule, Node
 
-from . import _ops
-from ._align import pair
 from ._errors import InputError
+from ._graph import ops
+from ._graph.align import pair
+from ._graph.lineage import ancestors, graphs
 from ._hooks.programs import leaves
-from ._lineage import ancestors, graphs
 
 
 def propagate_handles(
@@ -71,7 +71,7 @@ def _spread(
 
 
 def _handles(node: Node) -> dict[int, None]:
-    found = node.meta.get("debug_handle", _ops.producer(node).meta.get("debug_handle"))
+    found = node.meta.get("debug_handle", ops.producer(node).meta.get("debug_handle"))
     return dict.fromkeys(h for h in leaves(found) if h is not None)
 
 

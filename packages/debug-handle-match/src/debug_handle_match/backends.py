@@ -83,6 +83,6 @@ def find(name: str) -> Backend:
 
 
 def _executorch() -> Any:
-    with needing_executorch():
+    with needing_executorch(', or choose the backend "eager" or "inductor"'):
         from ._hooks import executorch
     return executorch

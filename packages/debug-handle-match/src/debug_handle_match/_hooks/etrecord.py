@@ -17,7 +17,7 @@ from executorch.exir.serde.export_serialize import SerializedArtifact
 from executorch.exir.serde.serialize import deserialize
 from torch.export import ExportedProgram
 
-from .._archive import Window, start_of, verify
+from .._dump.archive import Window, start_of, verify
 from .._errors import InputError
 
 _EDGE, _TRANSFORMED = "edge_dialect_exported_program", "edge_after_transform"

@@ -3,8 +3,8 @@
 import torch
 from torch.fx import GraphModule, Node
 
-from . import _ops
-from ._hooks.programs import autocasts, leaves
+from .._hooks.programs import autocasts, leaves
+from . import ops
 
 #: For each kind of block, the position of its body among its arguments. The operands follow.
 _BODY = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
@@ -15,13 +15,13 @@ def open_blocks(module: GraphModule) -> tuple[dict[Node, Node], list[Node]]:
     graph = module.graph
     stands_for: dict[Node, Node] = {}
     autocast: dict[Node, None] = {}
-    while blocks := [node for node in graph.nodes if _ops.name(node) in _BODY]:
+    while blocks := [node for node in graph.nodes if ops.name(node) in _BODY]:
         for block in blocks:
             before = block.prev
             stands_for |= _inline(module, block)
-            if _ops.name(block) == "wrap_with_autocast" or block in autocast:
+            if ops.name(block) == "wrap_with_autocast" or block in autocast:
                 autocast |= dict.fromkeys(_between(before, block))
-            holder = block.args[_BODY[_ops.name(block)]]
+            holder = block.args[_BODY[ops.name(block)]]
             graph.erase_node(block)
             graph.erase_node(holder)
             delattr(module, holder.target)
@@ -32,8 +32,8 @@ def open_blocks(module: GraphModule) -> tuple[dict[Node, Node], list[Node]]:
 
 
 def _inline(module: GraphModule, block: Node) -> dict[Node, Node]:
-    graph, at, before = module.graph, _BODY[_ops.name(block)], block.prev
-    (body,), holder = _ops.bodies(block), leaves(block.args[at])[0]
+    graph, at, before = module.graph, _BODY[ops.name(block)], block.prev
+    (body,), holder = ops.bodies(block), leaves(block.args[at])[0]
     operands = leaves(list(block.args[at + 1 :]))
     inner = dict(zip(body.graph.find_nodes(op="placeholder"), operands, strict=True))
     taken = {node.name for node in graph.nodes if node is not block and node not in block.users}
@@ -68,11 +68,11 @@ def _cast(node: Node) -> list[Node]:
     if not (isinstance(result, torch.Tensor) and result.is_floating_point()):
         return []
     floats = [
-        n for n in node.all_input_nodes if _ops.is_tensor(n) and n.meta["val"].is_floating_point()
+        n for n in node.all_input_nodes if ops.is_tensor(n) and n.meta["val"].is_floating_point()
     ]
     other = [n for n in floats if n.meta["val"].dtype != result.dtype]
     # A composite op has no rule of its own, but takes on that of the ops that it calls.
-    composite = other == floats and "dtype" not in _ops.arguments(node) and not _ops.aliased(node)
+    composite = other == floats and "dtype" not in ops.arguments(node) and not ops.aliased(node)
     casts = []
     for read in other if autocasts(node, result.device) or composite else ():
         with node.graph.inserting_before(node):

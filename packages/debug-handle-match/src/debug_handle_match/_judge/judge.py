@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from . import _indices, _ops
-from ._distance import decibels, difference, distance, finite, numbers, relative
-from ._jitter import Suspect, unexplained
-from ._model import Model
-from ._replay import Failure, region, replay
-from ._report import Row
-from ._tolerance import Limits, Tolerance
+from .._graph import ops
+from .._graph.model import Model
+from .._report.report import Row
+from . import indices
+from .distance import decibels, difference, distance, finite, numbers, relative
+from .jitter import Suspect, unexplained
+from .replay import Failure, region, replay
+from .tolerance import Limits, Tolerance
 
 
 @dataclass
@@ -51,7 +52,7 @@ class Judge:
         """Judge `targets`, given what was `seen` in one run of the runtime, less the `hidden`."""
         model = self.model
         known = {n: v for n, v in seen.items() if n not in hidden and _fits(n, v)}
-        drawn = {n: v for n, v in known.items() if _ops.is_random(n)}
+        drawn = {n: v for n, v in known.items() if ops.is_random(n)}
         verdicts = {node: Verdict(*region(model, node, known)) for node in targets}
         suspects = {}
         # The reference runs twice in step: on its own values, and on the runtime's.
@@ -78,15 +79,15 @@ class Judge:
         if problem := _mismatch(theirs, ours):
             verdict.own_error, verdict.wrong, verdict.detail = math.inf, True, problem
             return None
-        if _ops.is_random(node):
+        if ops.is_random(node):
             verdict.detail = "random, so only its shape and dtype are checked"
             return None
-        if any(map(_ops.is_random, verdict.nodes)):
+        if any(map(ops.is_random, verdict.nodes)):
             verdict.skipped = "it depends on random numbers that the runtime did not show"
             return None
         exact = not _is_float(ours)
         if indexed is not None:
-            theirs, ours = (_indices.pick(node, indexed, value) for value in (theirs, ours))
+            theirs, ours = (indices.pick(node, indexed, value) for value in (theirs, ours))
             exact = not _is_float(indexed)
             if theirs is None:
                 verdict.own_error, verdict.wrong = math.inf, True
@@ -128,7 +129,7 @@ def _convict(verdict: Verdict, got: torch.Tensor, want: torch.Tensor, over: torc
         return
     worst = difference(got, want).add_(1e-30).where(over, 0).argmax()
     index = tuple(int(i) for i in torch.unravel_index(worst, over.shape)) if over.dim() else ()
-    picks = "picks " if _indices.source(verdict.nodes[-1]) else ""
+    picks = "picks " if indices.source(verdict.nodes[-1]) else ""
     verdict.wrong, verdict.share_wrong = True, int(over.sum()) / over.numel()
     verdict.detail = (
         f"{int(over.sum())} of {over.numel()} elements are over tolerance; the worst, at"
@@ -142,7 +143,7 @@ def _gap(node: Node, theirs: Any, ours: Any, indexed: Any) -> float:
     if _mismatch(theirs, ours):
         return math.inf
     if indexed is not None:
-        theirs, ours = (_indices.pick(node, indexed, value) for value in (theirs, ours))
+        theirs, ours = (indices.pick(node, indexed, value) for value in (theirs, ours))
     return math.inf if theirs is None else distance(theirs, ours)
 
 
@@ -160,7 +161,7 @@ def _mismatch(theirs: Any, ours: Any) -> str:
 
 def _fits(node: Node, value: Any) -> bool:
     """Whether later ops can read `value`. A shape that depends on data may differ from ours."""
-    return _ops.alike(value, node.meta.get("val")) and isinstance(value, torch.Tensor)
+    return ops.alike(value, node.meta.get("val")) and isinstance(value, torch.Tensor)
 
 
 def _is_float(value: Any) -> bool:

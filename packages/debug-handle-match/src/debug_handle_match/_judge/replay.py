@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
-from . import _indices
-from ._errors import InputError, summary
-from ._heap import trim
-from ._model import Model
+from .._errors import InputError, summary
+from .._graph.model import Model
+from .._heap import trim
+from . import indices
 
 _TRIM_EVERY = 128 << 20
 
@@ -64,7 +64,7 @@ def replay(
     good only until the next is asked for. Nothing is kept past its last use.
     """
     runs, targets = plan(model, targets, known), set(targets)
-    indexed = {node: source for node in targets if (source := _indices.source(node))}
+    indexed = {node: source for node in targets if (source := indices.source(node))}
     reads = {
         node: node.all_input_nodes + ([indexed[node]] if node in indexed else []) if run else []
         for node, run in runs.items()

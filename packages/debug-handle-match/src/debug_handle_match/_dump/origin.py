@@ -11,39 +11,39 @@ import torch
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
-from ._distance import finite, numbers
-from ._errors import InputError
-from ._events import Events
-from ._judge import Verdict
-from ._model import Model
-from ._replay import replay
+from .._errors import InputError
+from .._graph.model import Model
+from .._judge.distance import finite, numbers
+from .._judge.judge import Verdict
+from .._judge.replay import replay
+from .events import Events
 
 _OVERRIDE = "To see that as a fault instead, pass check_origin=False or --no-check-origin"
 
 
 def check_instructions(events: Events) -> None:
+    if difference := _first_difference(events):
+        raise InputError(f"the ETDump is from another model than the ETRecord: {difference}")
+
+
+def _first_difference(events: Events) -> str | None:
     record, calls = events.record, events.run.calls
     branches = any(node.op == "get_attr" for node in events.edge.graph.nodes)
     named = [i for i in calls if i in record.handles and i not in record.output_counts]
     unlike = [i for i in named if not events.agrees(i)]
-    problems = [
-        *(
-            f"its instruction {i} is {name}"
-            for i, name in calls.items()
-            if (name == "DELEGATE_CALL") != (i in record.output_counts)
-            # A pass may have changed an op after the record was made, but hardly most of them.
-            or (i in unlike and len(unlike) > len(named) / 2 and not branches)
-        ),
-        *(
-            f"it never ran instruction {i}"
-            for i in record.handles
-            if calls and i not in events.run.ran and not branches
-        ),
-    ]
+    # A pass may have changed an op after the record was made, but hardly most of them.
+    if branches or len(unlike) <= len(named) / 2:
+        unlike = []
+    for instruction, name in calls.items():
+        is_delegate = instruction in record.output_counts
+        if (name == "DELEGATE_CALL") != is_delegate or instruction in unlike:
+            return f"its instruction {instruction} is {name}"
+    for instruction in record.handles if calls and not branches else ():
+        if instruction not in events.run.ran:
+            return f"it never ran instruction {instruction}"
     if 0 < len(events.run.outputs) < len(events.edge.outputs):
-        problems.append(f"it has {len(events.run.outputs)} outputs")
-    if problems:
-        raise InputError(f"the ETDump is from another model than the ETRecord: {problems[0]}")
+        return f"it has {len(events.run.outputs)} outputs"
+    return None
 
 
 def check_shapes(model: Model, seen: Mapping[Node, Any]) -> None:
@@ -99,10 +99,7 @@ def _far_off(verdict: Verdict) -> bool:
 
 
 def _same(value: torch.Tensor, other: Any) -> bool:
-    alike = isinstance(other, torch.Tensor) and (other.dtype, other.shape) == (
-        value.dtype,
-        value.shape,
-    )
+    alike = torch.is_tensor(other) and other.dtype == value.dtype and other.shape == value.shape
     return alike and torch.allclose(value, other, rtol=0, atol=0, equal_nan=True)
 
 

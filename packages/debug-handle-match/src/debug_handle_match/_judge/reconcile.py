@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from torch.fx import Node
 
-from ._judge import Verdict
+from .judge import Verdict
 
 #: Judges some values anew, as if some others had not been seen.
 Rejudge = Callable[[list[Node], Collection[Node]], dict[Node, Verdict]]

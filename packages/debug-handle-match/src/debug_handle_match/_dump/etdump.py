@@ -10,7 +10,7 @@ import torch
 from flatbuffers import number_types as types
 from flatbuffers.table import Table
 
-from ._errors import InputError, blaming
+from .._errors import InputError, blaming
 
 File = str | os.PathLike[str]
 
@@ -43,7 +43,7 @@ class Run:
     outputs: list[Any] = field(default_factory=list)
 
 
-def read(etdump: File, debug_buffer: File | None) -> Run:
+def read_run(etdump: File, debug_buffer: File | None) -> Run:
     """The first run in the dump that logged any value."""
     data = _map(etdump, "ETDump")
     if data[8:12] != b"ED00":

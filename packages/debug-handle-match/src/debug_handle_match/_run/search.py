@@ -7,10 +7,10 @@ from typing import Any
 
 from torch.fx import Node
 
-from ._distance import distance
-from ._judge import Verdict
-from ._probe import Probe
-from ._replay import region
+from .._judge.distance import distance
+from .._judge.judge import Verdict
+from .._judge.replay import region
+from .probe import Probe
 
 _WINDOW = 8
 
@@ -32,12 +32,10 @@ def hidden_fault(probe: Probe, exposed: Mapping[Node, Verdict]) -> dict[Node, Ve
         }
         if wrong or worse:
             probe.bar.set_description("searching for a fault that exposure hides")
-            nodes = [node for node in probe.pairs if node not in probe.pinned]
+            nodes = [node for node in probe.visible if node not in probe.pinned]
             # In half precision, the tolerance of a whole model can be too wide to convict.
-            for hidden in [nodes] * bool(wrong) + [
-                _windows(nodes, 0),
-                _windows(nodes, _WINDOW // 2),
-            ]:
+            windows = [_windows(nodes, 0), _windows(nodes, _WINDOW // 2)]
+            for hidden in [nodes, *windows] if wrong else windows:
                 if found := _narrow(probe, hidden):
                     return found
         if wrong:
@@ -66,10 +64,10 @@ def _narrow(probe: Probe, nodes: list[Node]) -> dict[Node, Verdict]:
     def shows(hidden: list[Node]) -> bool:
         nonlocal best
         inside = set(hidden)
-        known = probe.pairs.keys() - inside
+        known = probe.visible.keys() - inside
         readers = [
             node
-            for node in probe.pairs
+            for node in probe.visible
             if node in known and inside.intersection(region(probe.reference, node, known)[0])
         ]
         wrong = {n: v for n, v in probe.examine(readers, inside).items() if v.wrong}

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from torch.fx import Graph, Node
 
-from . import _ops
+from . import ops
 
 
 class Memory:
@@ -30,11 +30,11 @@ class Memory:
                 if write is not sees[read] and write is not None:
                     tangled_bases.add(self.base[read])
                     self._after[node].append(write)
-            source = _ops.aliased(node)
+            source = ops.aliased(node)
             self.base[node] = self.base[source] if source else node
-            if source and _ops.name(node) == "as_strided":  # It reads past the view it is given.
+            if source and ops.name(node) == "as_strided":  # It reads past the view it is given.
                 tangled_bases.add(self.base[node])
-            if changed := _ops.written(node):
+            if changed := ops.written(node):
                 self.writes[node] = changed
                 last_write.update((self.base[read], node) for read in changed)
             sees[node] = last_write.get(self.base[node])

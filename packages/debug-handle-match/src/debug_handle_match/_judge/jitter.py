@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from . import _indices
-from ._distance import difference, finite, numbers
-from ._model import Model
-from ._replay import Failure, replay
-from ._tolerance import Tolerance
+from .._graph.model import Model
+from . import indices
+from .distance import difference, finite, numbers
+from .replay import Failure, replay
+from .tolerance import Tolerance
 
 _TRIALS = 8
 
@@ -74,7 +74,7 @@ def _shake(
         if isinstance(ours, Failure) or isinstance(indexed, Failure):
             continue
         if indexed is not None:
-            ours = _indices.pick(node, indexed, ours)
+            ours = indices.pick(node, indexed, ours)
         if (shaken := numbers(ours)).shape == suspect.want.shape:
             moved = difference(shaken, suspect.want)
             torch.maximum(suspect.noise, moved.where(moved < math.inf, math.nan), out=suspect.noise)

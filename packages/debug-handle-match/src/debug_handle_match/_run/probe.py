@@ -4,63 +4,73 @@ import bisect
 import functools
 import gc
 from collections.abc import Collection, Iterator
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, Protocol
 
+import torch
 from torch.fx import Node
 from tqdm.auto import tqdm
 
-from . import _expose, _ops
-from ._align import align
-from ._errors import BackendError
-from ._heap import trim
-from ._judge import Judge, Verdict
-from ._model import Model
-from ._reconcile import reconcile
-from ._replay import plan, region
-from ._tolerance import Limits
-from .backends import Backend
+from .._errors import BackendError
+from .._graph import ops
+from .._graph.model import Model
+from .._heap import trim
+from .._judge.judge import Judge, Verdict
+from .._judge.reconcile import reconcile
+from .._judge.replay import plan
+from .._judge.tolerance import Limits
+from .expose import unexposable
 
 #: Exposed values get this share of the budget. The rest is for the backend's own copy of them,
 #: and for the copies that judging makes.
 _SHARE = 4
 
 
-class Probe:
-    """Nodes are the reference's, wherever nothing else is said."""
+class Candidate(Protocol):
+    """A model whose values can be seen. Here and below, nodes are the reference's."""
 
+    #: The dtype of each value that it can show, or None for what is not a tensor.
+    dtypes: dict[Node, torch.dtype | None]
+    is_reference: bool
+
+    def run(self, nodes: Collection[Node]) -> dict[Node, Any]: ...
+
+    def run_untouched(self) -> dict[Node, Any]:
+        """The outputs, with nothing else exposed."""
+
+    def quantized(self, nodes: Collection[Node]) -> set[Node]:
+        """Those of `nodes` that it computes from quantized values, where the reference does not."""
+
+
+class Probe:
     def __init__(
         self,
         reference: Model,
-        candidate: Model,
-        backend: Backend,
+        candidate: Candidate,
         limits: Limits,
         budget: float,
         bar: "tqdm[Any]",
     ) -> None:
-        self.reference, self.candidate, self.backend = reference, candidate, backend
+        self.reference, self.candidate = reference, candidate
         self.budget, self.bar = budget / _SHARE, bar
         #: Why a node has no value of its own to show.
-        self.reasons = _expose.unexposable(reference)
-        if candidate is reference:
-            pairs = {n: n for n in reference.graph.nodes if n.op == "call_function"}
-        else:
-            pairs = align(reference, candidate, _expose.unexposable(candidate))
-        self.outputs = [node for node in reference.outputs if node in pairs]
-        #: The candidate's node for each one that can be exposed, in order.
-        self.pairs = {
-            node: pairs[node]
+        self.reasons = unexposable(reference)
+        self.outputs = [node for node in reference.outputs if node in candidate.dtypes]
+        #: The nodes whose values can be seen, in order.
+        self.visible = dict.fromkeys(
+            node
             for node in reference.graph.nodes
-            if node in pairs
-            and (_ops.is_tensor(node) or node in self.outputs)
+            if node in candidate.dtypes
+            and (ops.is_tensor(node) or node in self.outputs)
             and (node not in self.reasons or node in reference.inputs)
-        }
-        self.random = [node for node in self.pairs if _ops.is_random(node)]
+        )
+        self.random = [node for node in self.visible if ops.is_random(node)]
         #: What the model writes to its inputs and buffers.
-        self.state = [node for node in reference.state_updates() if node in self.pairs]
+        self.state = [node for node in reference.state_updates() if node in self.visible]
         #: What every lowering but the untouched one shows.
         self.pinned = dict.fromkeys([*self.outputs, *self.random, *self.state])
-        declared = {n: c.meta["val"].dtype for n, c in self.pairs.items() if _ops.is_tensor(c)}
-        self.judge = Judge(reference, limits, declared, self._quantized())
+        declared = {node: dtype for node in self.visible if (dtype := candidate.dtypes[node])}
+        self.judge = Judge(reference, limits, declared, candidate.quantized(self.visible))
         self.notes: list[str] = []
         #: The pinned values of the last lowering that exposed every value, if one did.
         self.checked: dict[Node, Any] = {}
@@ -68,24 +78,18 @@ class Probe:
 
     def run(self, nodes: Collection[Node] = ()) -> dict[Node, Any]:
         """One lowering, which gives the values of `nodes` and the pinned ones."""
-        nodes = dict.fromkeys([*nodes, *self.pinned])
-        values = self._lower(self.candidate, [self.pairs[node] for node in nodes])
-        return {node: values[self.pairs[node]] for node in nodes}
+        with self._counted():
+            return self.candidate.run(dict.fromkeys([*nodes, *self.pinned]))
 
     def run_untouched(self) -> dict[Node, Any]:
-        """The outputs of the candidate as it was given."""
-        as_is = Model(self.candidate.program, as_is=True)
-        twins = zip(self.candidate.specs, as_is.specs, strict=True)
-        as_is.values = {new: self.candidate.values[old] for old, new in twins}
-        values = self._lower(as_is, [])
-        ends = zip(self.reference.outputs, as_is.outputs, strict=True)
-        return {ours: values[theirs] for ours, theirs in ends if ours in self.pairs}
+        with self._counted():
+            return self.candidate.run_untouched()
 
     def examine_all(self) -> dict[Node, Verdict]:
-        verdicts = self.examine(list(self.pairs))
+        verdicts = self.examine(list(self.visible))
         whole, self._whole = self._whole, {}
         self.checked = {node: whole[node] for node in self.pinned if whole}
-        if self.candidate is self.reference:
+        if self.candidate.is_reference:
             return verdicts
         rejudge = functools.partial(self.judge, whole) if whole else self.examine
         return reconcile(verdicts, rejudge, keep=self.pinned)
@@ -93,7 +97,7 @@ class Probe:
     def examine(self, targets: list[Node], hidden: Collection[Node] = ()) -> dict[Node, Verdict]:
         """Judge `targets`, given every value that they read but the `hidden` ones."""
         verdicts: dict[Node, Verdict] = {}
-        batches = list(self._batches(targets, self.pairs.keys() - hidden))
+        batches = list(self._batches(targets, self.visible.keys() - hidden))
         self.bar.total = max(self.bar.total, self.bar.n + len(batches) + (not hidden))
         for index, (batch, exposed) in enumerate(batches):
             try:
@@ -101,10 +105,10 @@ class Probe:
             except BackendError:
                 if not self._drop_unexposable(exposed):
                     raise
-                rest = [n for nodes, _ in batches[index:] for n in nodes if n in self.pairs]
+                rest = [n for nodes, _ in batches[index:] for n in nodes if n in self.visible]
                 return verdicts | self.examine(rest, hidden)
             verdicts |= self.judge(seen, batch, hidden)
-            if len(batch) == len(self.pairs):
+            if len(batch) == len(self.visible):
                 self._whole = seen
             del seen
             if index + 1 < len(batches):
@@ -112,11 +116,11 @@ class Probe:
                 trim()
         return verdicts
 
-    def _lower(self, model: Model, exposed: list[Node]) -> dict[Node, Any]:
+    @contextmanager
+    def _counted(self) -> Iterator[None]:
         self.bar.total = max(self.bar.total, self.bar.n + 1)
-        values = _expose.run(model, self.backend, exposed)
+        yield
         self.bar.update()
-        return values
 
     def _batches(
         self, targets: list[Node], known: set[Node]
@@ -159,22 +163,6 @@ class Probe:
                 ends, False, lo=good, hi=len(nodes) - 1, key=lambda i: bool(failure(nodes[: i + 1]))
             )
             bad, dropped = nodes.pop(good), True
-            del self.pairs[bad]
+            del self.visible[bad]
             self.notes.append(f"{bad.name} shares a row, since with it exposed {error}")
         return dropped
-
-    def _quantized(self) -> set[Node]:
-        def quantization(model: Model) -> bool:
-            return any(_ops.quantizes(n) or _ops.dequantizes(n) for n in model.graph.nodes)
-
-        if quantization(self.reference) or not quantization(self.candidate):
-            return set()
-        known = set(self.pairs.values())
-        return {
-            ours
-            for ours, theirs in self.pairs.items()
-            if any(
-                _ops.quantizes(node) or _ops.dequantizes(node)
-                for node in region(self.candidate, theirs, known)[0]
-            )
-        }

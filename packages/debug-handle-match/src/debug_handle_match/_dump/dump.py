@@ -7,22 +7,23 @@ from typing import Any
 
 from torch.fx import Node
 
-from . import _etdump, _ops, _origin
-from ._align import align
-from ._errors import blaming, needing_executorch
-from ._etdump import File
-from ._events import Events
-from ._expose import unexposable
-from ._heap import settled
-from ._hooks.programs import nest
-from ._judge import Judge
-from ._match import Sketch, sketch
-from ._model import Model, inputs
-from ._reconcile import reconcile
-from ._replay import replay, survey
-from ._report import Report
-from ._rows import report
-from ._tolerance import Limits
+from .._errors import blaming, needing_executorch
+from .._graph import ops
+from .._graph.align import align
+from .._graph.model import Model, inputs
+from .._heap import settled
+from .._hooks.programs import nest
+from .._judge.judge import Judge
+from .._judge.reconcile import reconcile
+from .._judge.replay import replay, survey
+from .._judge.tolerance import Limits
+from .._match import Sketch, sketch
+from .._report.report import Report
+from .._report.rows import report
+from .._run.expose import unexposable
+from . import origin
+from .etdump import File, read_run
+from .events import Events
 
 
 @settled()
@@ -55,9 +56,9 @@ def compare_dump(
         InputError: A file is missing or damaged, or the files don't belong together.
     """
     limits = Limits(rtol, atol)
-    run = _etdump.read(etdump, debug_buffer)
+    run = read_run(etdump, debug_buffer)
     with needing_executorch():
-        from ._hooks import etrecord as reader
+        from .._hooks import etrecord as reader
     with blaming(f"the ETRecord {etrecord} can't be read"):
         record = reader.read(etrecord, method)
     reference = edge = Model(record.reference)
@@ -72,7 +73,7 @@ def compare_dump(
         edge = Model(record.edge)
         ours = {theirs: node for node, theirs in align(reference, edge).items()}
     events = Events(record, edge, run)
-    _origin.check_instructions(events)
+    origin.check_instructions(events)
 
     def sketches(nodes: Collection[Node]) -> dict[Node, Sketch]:
         theirs = {ours[node]: node for node in nodes if node in ours}
@@ -80,7 +81,7 @@ def compare_dump(
 
     values, strays = events.values(sketches)
     seen = {ours[node]: value for node, value in values.items() if node in ours}
-    declared = {ours[n]: n.meta["val"].dtype for n in values if n in ours and _ops.is_tensor(n)}
+    declared = {ours[n]: n.meta["val"].dtype for n in values if n in ours and ops.is_tensor(n)}
     judge = Judge(reference, limits, declared)
     verdicts = reconcile(judge(seen, seen), functools.partial(judge, seen), keep=reference.outputs)
     if any(verdict.wrong for verdict in verdicts.values()):  # Agreement shows them to be sound.
@@ -88,7 +89,7 @@ def compare_dump(
             record.verify_weights()
     if any(math.isnan(verdict.error) for verdict in verdicts.values()):
         survey(reference)  # It raises, with the reason why the reference can't run.
-    _origin.check_shapes(reference, seen)
+    origin.check_shapes(reference, seen)
     if check_origin:
-        _origin.check_values(reference, events, seen, verdicts)
+        origin.check_values(reference, events, seen, verdicts)
     return report(reference, "the device", verdicts, unexposable(reference), [], tuple(strays))

@@ -4,10 +4,10 @@ import math
 from html import escape
 from typing import TYPE_CHECKING
 
-from . import _text
+from .text import HEADINGS, cells, describe, headline, label, printable
 
 if TYPE_CHECKING:
-    from ._report import Report, Row
+    from .report import Report, Row
 
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 960, 300, 64, 12, 34
 _STYLE = """
@@ -28,7 +28,7 @@ tr.bad { font-weight: 600 } tr:target { outline: 2px solid var(--own) }
 
 
 def render(report: "Report") -> str:
-    title = _escape(_text.headline(report))
+    title = _escape(headline(report))
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
@@ -36,20 +36,20 @@ def render(report: "Report") -> str:
         *(f"<p>{_escape(note)}</p>" for note in report.notes),
     ]
     for row in report.culprits[:10]:
-        parts.append("<pre>" + "\n".join(map(_escape, _text.describe(row))) + "</pre>")
+        parts.append("<pre>" + "\n".join(map(_escape, describe(row))) + "</pre>")
     parts += [
         "<h2>Error along the graph</h2>",
         '<p><span class="own">● own error</span> &emsp; <span class="bad">◆ culprit</span> &emsp;',
         '<span class="faint">― error, with what is inherited</span></p>',
         _plot(report.rows),
         '<h2>Rows</h2><div class="scroll"><table id="rows"><tr>',
-        *(f"<th>{heading}</th>" for heading in ("row", *_text.HEADINGS, "code")),
+        *(f"<th>{heading}</th>" for heading in ("row", *HEADINGS, "code")),
     ]
     for index, row in enumerate(report.rows):
-        cells = "".join(f"<td>{_escape(cell)}</td>" for cell in _text.cells(row))
+        shown = "".join(f"<td>{_escape(cell)}</td>" for cell in cells(row))
         parts.append(
             f'<tr id="row{index}" class="{"bad" * row.culprit}" title="{_escape(row.detail)}">'
-            f"<td>{index}{' ◆' * row.culprit}</td>{cells}"
+            f"<td>{index}{' ◆' * row.culprit}</td>{shown}"
             f"<td><code>{_escape(row.place.code)}</code></td></tr>"
         )
     parts.append("</table></div>")
@@ -76,8 +76,8 @@ def _plot(rows: "tuple[Row, ...]") -> str:
         power = floor if error == 0 else math.log10(error) if error < math.inf else ceiling
         return f"{_TOP + (ceiling - power) / (ceiling - floor) * (_HEIGHT - _TOP - _BOTTOM):.1f}"
 
-    label = "Own and inherited error of each row, in execution order"
-    parts = [f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{label}">']
+    summary = "Own and inherited error of each row, in execution order"
+    parts = [f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{summary}">']
     ticks = {f"1e{power}": float(f"1e{power}") for power in range(low, high + 1, step)}
     for text, level in ({"0": 0.0, "inf, NaN": math.inf} | ticks).items():
         parts.append(
@@ -95,10 +95,10 @@ def _plot(rows: "tuple[Row, ...]") -> str:
             if row.culprit
             else f'<circle class="own" r="3" transform="translate({at})"/>'
         )
-        tip = _escape(f"{_text.label(row)}: own error {row.own_error:.1e}, {row.place}")
+        tip = _escape(f"{label(row)}: own error {row.own_error:.1e}, {row.place}")
         parts.append(f'<a href="#row{index}"><title>{tip}</title>{mark}</a>')
     return "\n".join([*parts, "</svg>"])
 
 
 def _escape(text: str) -> str:
-    return escape(_text.printable(text))
+    return escape(printable(text))

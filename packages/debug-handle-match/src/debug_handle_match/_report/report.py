@@ -6,10 +6,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from . import _html, _text
-from ._distance import decibels
-from ._errors import InputError, blaming
-from ._source import Place
+from .._errors import InputError, blaming
+from .._judge.distance import decibels
+from .._source import Place
+from . import html, text
 
 _FORMAT, _VERSION = "debug-handle-match", 1
 
@@ -91,11 +91,11 @@ class Report:
 
     def table(self, limit: int | None = 10) -> str:
         """The culprits, then the `limit` rows of largest own error. None gives all, in order."""
-        return _text.render(self, limit)
+        return text.render(self, limit)
 
     def to_html(self) -> str:
         """A page that needs no other file, with a plot of both errors along the graph."""
-        return _html.render(self)
+        return html.render(self)
 
     def to_json(self) -> str:
         content = {"format": _FORMAT, "version": _VERSION, **_plain(self)}

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 
 from torch.fx import Node
 
-from . import _ops
-from ._judge import Verdict
-from ._model import Model
-from ._report import Report, Row, Unmatched
-from ._source import place
-from ._tolerance import terms
+from .._graph import ops
+from .._graph.model import Model
+from .._judge.judge import Verdict
+from .._judge.tolerance import terms
+from .._source import place
+from .report import Report, Row, Unmatched
 
 
 def report(
@@ -32,7 +32,7 @@ def report(
             unmatched.append(Unmatched(_names(model, verdict.nodes), verdict.skipped))
         else:
             # The results of one op share a row, and so do the copies of one dequantize.
-            owner = node.all_input_nodes[0] if _ops.dequantizes(node) else _ops.producer(node)
+            owner = node.all_input_nodes[0] if ops.dequantizes(node) else ops.producer(node)
             if verdict.wrong:  # Wrong values that share a hidden op are likely one fault.
                 owner = next((blamed[n] for n in verdict.nodes if n in blamed), owner)
                 blamed |= dict.fromkeys(verdict.nodes, owner)
@@ -43,7 +43,7 @@ def report(
     accounted = {name for row in rows for name in row.nodes} | {n.name for n in model.casts}
     accounted |= {name for entry in unmatched for name in entry.nodes}
     for node in model.graph.nodes:
-        if node.op == "call_function" and _ops.is_tensor(node) and node.name not in accounted:
+        if node.op == "call_function" and ops.is_tensor(node) and node.name not in accounted:
             reason = reasons.get(node, "no value of the runtime depends on it")
             unmatched.append(Unmatched((node.name,), reason))
     return Report(backend, tuple(rows), (*unmatched, *strays), tuple(notes))
@@ -58,17 +58,15 @@ def _row(model: Model, verdicts: list[Verdict]) -> Row:
         if user.target is operator.getitem and not user.users  # results that the model drops
     }
     ordered = sorted(nodes, key=model.order.__getitem__)
-    ops = [node for node in ordered if node.target is not operator.getitem]
-    ops = [node for node in ops if _does_work(model, node)] or ops
+    calls = [node for node in ordered if node.target is not operator.getitem]
+    calls = [node for node in calls if _does_work(model, node)] or calls
     # A region goes by the op that does the most work, and of equals by the last.
-    main = max(reversed(ops), key=lambda node: terms(model, node), default=ordered[-1])
+    main = max(reversed(calls), key=lambda node: terms(model, node), default=ordered[-1])
     worst = max(verdicts, key=lambda verdict: (verdict.wrong, verdict.own_error))
-    places = dict.fromkeys(place(node) for node in (main, *ops))
+    places = dict.fromkeys(place(node) for node in (main, *calls))
     row = Row(
         nodes=_names(model, ordered),
-        op=str(main.target)
-        if main.op == "call_function" and hasattr(main.target, "tags")
-        else _ops.name(main),
+        op=str(main.target) if hasattr(main.target, "tags") else ops.name(main),
         places=tuple(where for where in places if str(where)),
         error=max(verdict.error for verdict in verdicts),
         own_error=max(verdict.own_error for verdict in verdicts),
@@ -91,5 +89,5 @@ def _names(model: Model, nodes: list[Node]) -> tuple[str, ...]:
 
 
 def _does_work(model: Model, node: Node) -> bool:
-    tensors = _ops.is_tensor(node) or isinstance(node.meta.get("val"), tuple | list)
+    tensors = ops.is_tensor(node) or isinstance(node.meta.get("val"), tuple | list)
     return (tensors or node in model.memory.writes) and node not in model.casts

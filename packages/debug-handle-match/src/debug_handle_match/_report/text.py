@@ -4,7 +4,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ._report import Report, Row
+    from .report import Report, Row
 
 _SHOWN = 3
 HEADINGS = ("nodes", "own error", "SQNR dB", "error", "source")
@@ -19,19 +19,22 @@ def render(report: "Report", limit: int | None) -> str:
     table = [("", *HEADINGS), *(("!" * row.culprit, *map(printable, cells(row))) for row in rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines.append("")
-    for line in table:
-        lines.append("  ".join(map(format, line, map("{}{}".format, "<<>>><", widths))).rstrip())
+    formats = [f"{side}{width}" for side, width in zip("<<>>><", widths, strict=True)]
+    lines += ["  ".join(map(format, line, formats)).rstrip() for line in table]
     if len(rows) < len(report.rows):
-        lines.append(f"and {len(report.rows) - len(rows)} more rows")
+        lines.append(f"and {_count(len(report.rows) - len(rows), 'more row')}")
     for reason, count in Counter(entry.reason for entry in report.unmatched).most_common(limit):
         lines.append(f"{count} unmatched: {reason}")
     return "\n".join(map(printable, lines))
 
 
 def headline(report: "Report") -> str:
-    count, rows = len(report.culprits), len(report.rows)
-    verdict = {0: "No culprit", 1: "1 culprit"}.get(count, f"{count} culprits")
-    return f"{verdict} in {rows} row{'s' * (rows != 1)} on {report.backend}."
+    verdict = _count(len(report.culprits), "culprit") if report.culprits else "No culprit"
+    return f"{verdict} in {_count(len(report.rows), 'row')} on {report.backend}."
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def describe(row: "Row") -> list[str]:
@@ -39,10 +42,12 @@ def describe(row: "Row") -> list[str]:
     for where in row.places[:_SHOWN]:
         path = f"{where.filename}:{where.lineno}" if where.filename else "an unknown line"
         lines.append(f"  at {path}" + (f" in {where.module}" if where.module else ""))
-        lines += [f"    {where.code}"] * bool(where.code)
-        lines += [f"    annotation: {where.annotation}"] * bool(where.annotation)
+        if where.code:
+            lines.append(f"    {where.code}")
+        if where.annotation:
+            lines.append(f"    annotation: {where.annotation}")
     if len(row.places) > _SHOWN:
-        lines.append(f"  and {len(row.places) - _SHOWN} more lines")
+        lines.append(f"  and {_count(len(row.places) - _SHOWN, 'more line')}")
     return [*lines, f"  {row.detail}"]
 
 

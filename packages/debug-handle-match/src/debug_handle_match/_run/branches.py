@@ -6,10 +6,10 @@ import torch
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 
-from . import _ops
-from ._hooks.programs import leaves
-from ._model import Model, copy_module
-from ._replay import replay
+from .._graph import ops
+from .._graph.model import Model, copy_module
+from .._hooks.programs import leaves
+from .._judge.replay import replay
 
 
 def taken_branch(
@@ -30,7 +30,7 @@ def taken_branch(
 
 def _branch(model: Model, cond: Node, taken: int) -> tuple[GraphModule, list[Any]]:
     """A branch that holds the weights among its operands, and the operands that are left."""
-    body, inputs = copy_module(_ops.bodies(cond)[taken])[0], []
+    body, inputs = copy_module(ops.bodies(cond)[taken])[0], []
     placeholders = body.graph.find_nodes(op="placeholder")
     for node, operand in zip(placeholders, leaves(list(cond.args[3:])), strict=True):
         if operand in model.specs and model.specs[operand].kind != InputKind.USER_INPUT:

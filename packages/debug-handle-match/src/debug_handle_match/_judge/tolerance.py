@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from . import _ops
-from ._distance import finite, norm
-from ._errors import InputError
-from ._model import Model
+from .._errors import InputError
+from .._graph import ops
+from .._graph.model import Model
+from .distance import finite, norm
 
 _FLOAT32, _TF32 = torch.finfo(torch.float32).eps, 2.0**-10
 # fmt: off
@@ -96,10 +96,10 @@ class Tolerance:
                 typical = typical.minimum(size.mean(others, keepdim=True) * 2)
             size += typical
         rtol = 2 * (self.storage + max(map(self.arithmetic, self.nodes)))
-        near_one = any(_ops.name(node) in _NEAR_ONE for node in self.nodes)
+        near_one = any(ops.name(node) in _NEAR_ONE for node in self.nodes)
         atol = self._tiny + near_one * (8 * self._working + self._narrow / 2)
         last = self.nodes[-1]
-        if _ops.dequantizes(last) and isinstance(step := last.args[1], float):
+        if ops.dequantizes(last) and isinstance(step := last.args[1], float):
             atol += step  # Integer kernels round a borderline value either way.
         return size.mul_(rtol).add_(atol)
 
@@ -111,24 +111,23 @@ class Tolerance:
         narrowed = torch.finfo(value.dtype).eps < self.storage
         rounded = self.storage if narrowed or not given else 0.0
         result = self._model.layouts.get(node)
-        jumps = _ops.name(node) in _STEPS or (result is not None and not result.is_floating_point())
+        jumps = ops.name(node) in _STEPS or (result is not None and not result.is_floating_point())
         return rounded + (0.0 if jumps and exact else self.arithmetic(node))
 
 
 def terms(model: Model, node: Node) -> int:
     """About how many terms `node` adds up for each element of its result."""
-    name, pointwise = _ops.name(node), torch.Tag.pointwise in getattr(node.target, "tags", ())
+    name, pointwise = ops.name(node), torch.Tag.pointwise in getattr(node.target, "tags", ())
     inputs = [model.layouts[n] for n in node.all_input_nodes if n in model.layouts]
-    if pointwise or name in _MOVES or not inputs or _ops.aliased(node):
+    if pointwise or name in _MOVES or not inputs or ops.aliased(node):
         return 1
     if name in _PRODUCTS and (matrix := model.layouts.get(node.args[_PRODUCTS[name]])) is not None:  # type: ignore[arg-type]
         return max(matrix.shape[-1], 1)
     if name.startswith("conv") and len(inputs) > 1:
-        filters = inputs[1].shape[
-            bool("transpose" in name or _ops.arguments(node).get("transposed"))
-        ]
+        is_transposed = "transpose" in name or ops.arguments(node).get("transposed")
+        filters = inputs[1].shape[1 if is_transposed else 0]
         return max(inputs[1].numel() // max(filters, 1), 1)
-    given = _ops.arguments(node)
+    given = ops.arguments(node)
     if "batch_norm" in name and not given.get("training"):
         return 2
     if "norm" in name and "normalized_shape" not in given and inputs[0].dim() > 2:
@@ -138,7 +137,7 @@ def terms(model: Model, node: Node) -> int:
 
 
 def _channels(model: Model, node: Node) -> int | None:
-    name, result = _ops.name(node), model.layouts.get(node)
+    name, result = ops.name(node), model.layouts.get(node)
     if result is None or result.dim() < 2 or result.is_complex():
         return None
     if name in ("linear", "addmm"):
@@ -160,7 +159,7 @@ def _typical(size: torch.Tensor) -> float:
 
 def _shortened(node: Node) -> float:
     """The error of a float32 product for which torch's settings allow fewer digits."""
-    name, value = _ops.name(node), _ops.producer(node).meta.get("val")
+    name, value = ops.name(node), ops.producer(node).meta.get("val")
     if not isinstance(value, torch.Tensor) or value.dtype != torch.float32:
         return 0.0
     if name.startswith("conv"):

@@ -9,11 +9,11 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 
-from . import _ops
-from ._blocks import open_blocks
-from ._errors import InputError, blaming
-from ._hooks.programs import flat_inputs
-from ._memory import Memory
+from .._errors import InputError, blaming
+from .._hooks.programs import flat_inputs
+from . import ops
+from .blocks import open_blocks
+from .memory import Memory
 
 
 class Model:
@@ -30,7 +30,7 @@ class Model:
         self.casts = set(casts)
         #: The names that a block's results have outside it.
         self.aliases = {
-            stands_for[n]: n.name for n in copies.values() if n in stands_for and _ops.is_tensor(n)
+            stands_for[n]: n.name for n in copies.values() if n in stands_for and ops.is_tensor(n)
         }
         placeholders = self.graph.find_nodes(op="placeholder")
         self.specs = dict(zip(placeholders, program.graph_signature.input_specs, strict=True))
@@ -57,7 +57,7 @@ class Model:
         with blaming("the inputs don't fit the program"):
             given = flat_inputs(self.program, args, kwargs)
         for node, value in zip(self.inputs, given, strict=True):
-            self.values[node] = _fit(node, value, cast) if _ops.is_tensor(node) else value
+            self.values[node] = _fit(node, value, cast) if ops.is_tensor(node) else value
         state = self.program.constants | self.program.state_dict
         for node, spec in self.specs.items():
             if node not in self.values:
@@ -87,7 +87,7 @@ class Model:
             node = results[index]
             if spec.kind == OutputKind.USER_OUTPUT and isinstance(node, Node):
                 shared = node.op == "placeholder" or node in seen or node in self.memory.tangled
-                if shared and _ops.is_tensor(node):
+                if shared and ops.is_tensor(node):
                     with self.graph.inserting_before(end):
                         results[index] = clone(node, f"output_{index}")
                 seen.add(node)

@@ -1,12 +1,13 @@
 """What a node of an exported graph does, read from its operator's schema."""
 
 import operator
+import re
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from ._hooks.programs import leaves, schema
+from .._hooks.programs import leaves, schema
 
 _UNINITIALIZED = {
     "empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided",
@@ -16,6 +17,7 @@ _UNDECLARED_VIEWS = {
     "_unsafe_view", "alpha_dropout", "atleast_1d", "atleast_2d", "atleast_3d", "dropout",
     "feature_dropout", "type_as", "unsafe_chunk", "unsafe_split",
 }  # fmt: skip
+_QUANTIZED = re.compile(r"fake_quant|int[48]pack|[48]bit")
 
 
 def name(node: Node) -> str:
@@ -100,6 +102,11 @@ def quantizes(node: Node) -> bool:
 
 def dequantizes(node: Node) -> bool:
     return name(node).startswith(("dequantize_", "fake_quantize_"))
+
+
+def is_quantized(node: Node) -> bool:
+    """Whether it quantizes, dequantizes, simulates both, or computes on packed weights."""
+    return quantizes(node) or dequantizes(node) or bool(_QUANTIZED.search(name(node)))
 
 
 def alike(a: Any, b: Any) -> bool:

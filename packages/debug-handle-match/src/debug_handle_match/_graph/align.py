@@ -11,12 +11,12 @@ from typing import Any
 
 from torch.fx import Graph, Node, map_arg
 
-from . import _ops
-from ._errors import InputError
-from ._hooks.programs import leaves
-from ._lineage import ancestors
-from ._model import Model
-from ._source import place
+from .._errors import InputError
+from .._hooks.programs import leaves
+from .._source import place
+from . import ops
+from .lineage import ancestors
+from .model import Model
 
 
 def align(reference: Model, candidate: Model, hidden: Container[Node] = ()) -> dict[Node, Node]:
@@ -81,7 +81,7 @@ def pair(
         inserted = not rivals[best][1] and any(guessed for _, guessed in rivals.values())
         # An op put between two others could be the fault of either, so both go in one region.
         between = inserted and len(ours.users) == 1
-        if not between and (ours.op == "call_function" or _ops.dequantizes(best)):
+        if not between and (ours.op == "call_function" or ops.dequantizes(best)):
             pairs[ours] = best
     return pairs | {ours: theirs for theirs, ours in ends.items()}
 
@@ -100,7 +100,7 @@ def _forward(
             continue
         hint, twins = hints.get(node), calls.get(_call(node, guesses.get), [])
         guess = hint if hint in twins else next((n for n in twins if n not in taken), hint)
-        if (_ops.quantizes(node) or _ops.dequantizes(node)) and not twins:
+        if (ops.quantizes(node) or ops.dequantizes(node)) and not twins:
             guess = guesses.get(node.all_input_nodes[0])
         if guess is not None:
             guesses[node] = guess
@@ -119,7 +119,7 @@ def _same_places(reference: Graph, candidate: Graph) -> dict[Node, Node]:
     for side, graph in enumerate((candidate, reference)):
         for node in graph.nodes:
             if node.op == "call_function" and ((where := place(node)).code or where.module):
-                lines[where.module, where.code, _ops.name(node)][side].append(node)
+                lines[where.module, where.code, ops.name(node)][side].append(node)
     pairs: dict[Node, Node] = {}
     for theirs, ours in lines.values():
         if len(theirs) == len(ours):
@@ -129,7 +129,7 @@ def _same_places(reference: Graph, candidate: Graph) -> dict[Node, Node]:
 
 def _operands(node: Node, ours: Node | None) -> list[tuple[Node, Node | None]]:
     """Each input of `node`, with what `ours` reads in its place if it is the same op."""
-    if ours is not None and _ops.name(node) == _ops.name(ours):
+    if ours is not None and ops.name(node) == ops.name(ours):
         mine, theirs = (
             [n for n in leaves(list(x.args)) if isinstance(n, Node)] for x in (node, ours)
         )
@@ -139,4 +139,4 @@ def _operands(node: Node, ours: Node | None) -> list[tuple[Node, Node | None]]:
 
 
 def _alike(theirs: Node, ours: Node) -> bool:
-    return _ops.alike(theirs.meta.get("val"), ours.meta.get("val"))
+    return ops.alike(theirs.meta.get("val"), ours.meta.get("val"))

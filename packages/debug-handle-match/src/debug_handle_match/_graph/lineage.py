@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from ._source import place
+from .._source import place
 
 
 def graphs(module: GraphModule) -> dict[str, GraphModule]:

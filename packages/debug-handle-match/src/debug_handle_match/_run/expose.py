@@ -15,13 +15,13 @@ from torch.export.graph_signature import (
 )
 from torch.fx import Node
 
-from . import _ops
-from ._errors import BackendError, blaming
-from ._hooks.programs import leaves, rebuild
-from ._model import Model, clone, copy_module
-from .backends import Backend
+from .._errors import BackendError, blaming
+from .._graph import ops
+from .._graph.model import Model, clone, copy_module
+from .._hooks.programs import leaves, rebuild
+from ..backends import Backend
 
-_ACTIVATIONS = {"clamp", "hardtanh", "relu", "relu6"}
+ACTIVATIONS = {"clamp", "hardtanh", "relu", "relu6"}
 
 
 def unexposable(model: Model) -> dict[Node, str]:
@@ -80,7 +80,7 @@ def run(model: Model, backend: Backend, exposed: Collection[Node]) -> dict[Node,
 def _tap(node: Node, overwritten: bool) -> Node:
     with node.graph.inserting_after(node):
         # A delegate takes in the dequantize before each quantized op, so it needs a twin.
-        if _ops.dequantizes(node):
+        if ops.dequantizes(node):
             return node.graph.node_copy(node)
         return clone(node, f"{node.name}_exposed") if overwritten else node
 
@@ -93,33 +93,33 @@ def _renamed(spec: OutputSpec, result: Any) -> OutputSpec:
 
 def _undefined(node: Node, model: Model) -> bool:
     """Whether `node` shows memory from `empty` that it is not known to have filled."""
-    step = node if _ops.is_uninitialized(model.memory.base[node]) else None
-    while step and not (_ops.name(step) in ("copy", "fill", "zero") or _ops.is_random(step)):
-        if _ops.is_uninitialized(step):
+    step = node if ops.is_uninitialized(model.memory.base[node]) else None
+    while step and not (ops.name(step) in ("copy", "fill", "zero") or ops.is_random(step)):
+        if ops.is_uninitialized(step):
             return True
-        step = _ops.aliased(step)
+        step = ops.aliased(step)
     return False
 
 
 def _is_weight(node: Node, model: Model) -> bool:
     """Backends pack a weight only if they can see through its transposes and dequantization."""
     while node.op != "placeholder":
-        rearranges = _ops.aliased(node) and node not in model.memory.writes
-        copies = _ops.name(node).endswith("_copy") and len(node.all_input_nodes) == 1
-        if not (rearranges or copies or _ops.quantizes(node) or _ops.dequantizes(node)):
+        rearranges = ops.aliased(node) and node not in model.memory.writes
+        copies = ops.name(node).endswith("_copy") and len(node.all_input_nodes) == 1
+        if not (rearranges or copies or ops.quantizes(node) or ops.dequantizes(node)):
             return False
         node = node.all_input_nodes[0]
     return model.specs[node].kind != InputKind.USER_INPUT
 
 
 def _inside_quantized_op(node: Node) -> bool:
-    if _ops.quantizes(_ops.producer(node)):
+    if ops.quantizes(ops.producer(node)):
         return True
-    if _ops.dequantizes(node):  # A scale that is computed at run time belongs to the next op.
+    if ops.dequantizes(node):  # A scale that is computed at run time belongs to the next op.
         return any(read.op != "placeholder" for read in node.all_input_nodes[1:])
-    if len(node.users) == 1 and _ops.name(user := next(iter(node.users))) in _ACTIVATIONS:
+    if len(node.users) == 1 and ops.name(user := next(iter(node.users))) in ACTIVATIONS:
         node = user
     return bool(node.users) and all(
-        _ops.quantizes(user) and len(user.all_input_nodes) == 1 and _ops.is_tensor(user)
+        ops.quantizes(user) and len(user.all_input_nodes) == 1 and ops.is_tensor(user)
         for user in node.users
     )

@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.fx import Node
 
-from . import _ops
-from ._etdump import Run
-from ._match import Sketch, assign, sketch
-from ._model import Model
-from ._report import Unmatched
+from .._graph import ops
+from .._graph.model import Model
+from .._match import Sketch, assign, sketch
+from .._report.report import Unmatched
+from .etdump import Run
 
 if TYPE_CHECKING:
-    from ._hooks.etrecord import Record
+    from .._hooks.etrecord import Record
 
 _PARTIAL = "it is not known to be the result of a whole op"
 
@@ -31,11 +31,8 @@ class Events:
         #: The edge ops of each handle, in order.
         self.ops: dict[int, list[Node]] = defaultdict(list)
         for node in edge.graph.nodes:
-            if (
-                "debug_handle" in node.meta
-                and node.op == "call_function"
-                and _ops.producer(node) is node
-            ):
+            is_op = node.op == "call_function" and ops.producer(node) is node
+            if is_op and "debug_handle" in node.meta:
                 self.ops[node.meta["debug_handle"]].append(node)
         #: The instructions that run each handle, in order.
         self.instructions: dict[int, list[int]] = defaultdict(list)
@@ -55,9 +52,8 @@ class Events:
         found: dict[Node, Any] = {}
         strays, calls = [], []
         for (instruction, inner), logged in self.run.values.items():
-            what = (
-                f"instruction {instruction} ({inner or self.run.calls.get(instruction, 'unnamed')})"
-            )
+            name = inner or self.run.calls.get(instruction, "unnamed")
+            what = f"instruction {instruction} ({name})"
             if instruction in self.run.repeated:
                 reason = "it ran several times, in a loop"
             elif inner is None and instruction in self.record.output_counts:
@@ -100,8 +96,8 @@ class Events:
 
     def agrees(self, instruction: int) -> bool:
         """Whether a kernel is one of the ops that the record has for it."""
-        ops = (op for handle in self.record.handles[instruction] for op in self.ops.get(handle, ()))
-        return _base(self.run.calls[instruction]) in (_base(_ops.name(op)) for op in ops)
+        nodes = (n for handle in self.record.handles[instruction] for n in self.ops.get(handle, ()))
+        return _base(self.run.calls[instruction]) in (_base(ops.name(node)) for node in nodes)
 
     def _place(
         self, instruction: int, inner: int | str | None, logged: list[Any]
@@ -114,13 +110,13 @@ class Events:
         if not handles or not self._finishes(instruction, handles[-1]):
             return {}
         last = maker = self.ops[handles[-1]][-1]
-        while _ops.name(maker) == "view_copy":  # It shares memory, and has no instruction.
-            maker = _ops.producer(maker.all_input_nodes[0])
+        while ops.name(maker) == "view_copy":  # It shares memory, and has no instruction.
+            maker = ops.producer(maker.all_input_nodes[0])
         called = self.run.calls.get(instruction, "")
         alone = len(self.ops[handles[-1]]) == len(self.instructions[handles[-1]]) == 1
-        if inner is None and called and not alone and _base(called) != _base(_ops.name(maker)):
+        if inner is None and called and not alone and _base(called) != _base(ops.name(maker)):
             return {}
-        if _ops.is_tensor(last) and _ops.is_tensor(maker):
+        if ops.is_tensor(last) and ops.is_tensor(maker):
             return _in_order([last], logged[-1:]) or {}
         if maker is not last or len(logged) != len(last.meta.get("val") or ()):
             return {}
@@ -143,7 +139,7 @@ class Events:
 
 def _results(op: Node) -> list[Node]:
     picks = [user for user in op.users if user.target is operator.getitem]
-    return [op] if _ops.is_tensor(op) else [pick for pick in picks if _ops.is_tensor(pick)]
+    return [op] if ops.is_tensor(op) else [pick for pick in picks if ops.is_tensor(pick)]
 
 
 def _kind(node: Node) -> Any:
@@ -164,7 +160,7 @@ def _in_order(nodes: list[Node], values: list[Any]) -> dict[Node, Any] | None:
         shape, dtype = _kind(node)
         if not isinstance(value, torch.Tensor) or value.dtype != dtype:
             return None
-        if _ops.name(node) == "view_copy":
+        if ops.name(node) == "view_copy":
             with contextlib.suppress(RuntimeError):
                 value = value.reshape([-1 if size is None else size for size in shape])
         sizes = zip(shape, value.shape, strict=False)
