@@ -6,8 +6,8 @@ import random
 import pytest
 import torch
 from inductor_device_assert import DeviceAssertionError
-from inductor_device_assert._conditions import elementwise_tests, overflow_threshold
-from inductor_device_assert._site import Site
+from inductor_device_assert._capture.conditions import elementwise_tests, overflow_threshold
+from inductor_device_assert._report.site import Site
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx import Interpreter
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -152,6 +152,6 @@ def test_any_site_survives_as_inert_text():
         text = "".join(rng.choices("a%7B'\"\\\n\r\0{}#*/ \u03c0\ud800", k=rng.randrange(12)))
         site = Site((text,), rng.random() < 0.5, text, 3, text, {text: [text, 1.5]})
         assert Site.decode(site.encode()) == site
-        assert Site.decode(text) is None
+        assert Site.is_encoded(site.encode()) and not Site.is_encoded(text)
         for inert in (site.encode(), site.plain_text):
             assert inert.isascii() and inert.isprintable() and not set(inert) & set("'\"\\")

@@ -6,7 +6,7 @@ import torch
 
 from ._hooks.ops import CHECK, is_exporting
 from ._hooks.shards import local_parts
-from ._message import fill
+from ._report.message import fill
 
 
 def check(cond: torch.Tensor | bool, message: str = "check failed", /, **values: object) -> None:

@@ -23,19 +23,20 @@ def deferred(group: ProcessGroup | None = None) -> Iterator[None]:
     The ranks compare notes before each optimizer step and on leaving the block, and all of them
     raise the error of the lowest rank that failed.
     """
-    from ._block import enter_block, leave_block
+    from ._runtime.block import enter_block, leave_block
 
     if group is not None and not hasattr(group, "allreduce"):
         raise TypeError(
             f"deferred() takes a ProcessGroup that this rank is in, such as "
             f"torch.distributed.group.WORLD or mesh.get_group(), not {group!r}"
         )
-    entered, raised = enter_block(group), None
+    enter_block(group)
+    raised = None
     try:
         yield
     except BaseException as error:
         raised = error
         raise
     finally:
-        leave_block(entered, group, raised)
+        leave_block(group, raised)
         raised = None

@@ -18,6 +18,7 @@ _STAGES = {
         "dynamo.branches",
         "dynamo.calls",
         "dynamo.explain",
+        "dynamo.pieces",
         "dynamo.precompile",
     ),
     "torch._inductor.compile_fx": (

@@ -1,20 +1,20 @@
-"""Triton functions that generated kernels call. `_record` describes the words that they write."""
+"""Triton functions that generated kernels call. `layout` describes the words that they write."""
 
 import triton
 import triton.language as tl
 
-from . import _record as words
+from ._runtime import layout
 
-LOCK = tl.constexpr(words.LOCK)
-MAILBOX = tl.constexpr(words.MAILBOX)
-CLOCK = tl.constexpr(words.CLOCK)
-CALLS = tl.constexpr(words.CALLS)
-VALUES = tl.constexpr(words.VALUES)
-POSTED_TIME = tl.constexpr(words.POSTED_TIME)
-POSTED_CALLS = tl.constexpr(words.POSTED_CALLS)
-INDEX_BITS = tl.constexpr(words.INDEX_BITS)
-LAST_INDEX = tl.constexpr(words.LAST_INDEX)
-LATCH = tl.constexpr(words.LATCH)
+LOCK = tl.constexpr(layout.LOCK)
+MAILBOX = tl.constexpr(layout.MAILBOX)
+CLOCK = tl.constexpr(layout.CLOCK)
+CALLS = tl.constexpr(layout.CALLS)
+VALUES = tl.constexpr(layout.VALUES)
+POSTED_TIME = tl.constexpr(layout.POSTED_TIME)
+POSTED_CALLS = tl.constexpr(layout.POSTED_CALLS)
+INDEX_BITS = tl.constexpr(layout.INDEX_BITS)
+LAST_INDEX = tl.constexpr(layout.LAST_INDEX)
+LATCH = tl.constexpr(layout.LATCH)
 
 
 @triton.jit

@@ -5,4 +5,6 @@ export    the same, where non-strict export runs the Python itself
 ops       the assert ops, which survive dead-code elimination and vmap
 inductor  the node becomes part of a kernel, and its failure an exception
 backend   `inductor_checked`, which needs no asserts to be written
+
+The other modules serve these.
 """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import hashlib
 import re
 from typing import Any
@@ -11,12 +12,13 @@ import torch
 from torch._inductor import compile_fx
 from torch.fx import GraphModule
 
+from .._capture.selection import CHECKS, DEFAULT, Selection, matches, names
 from .._install import install, status
-from .._selection import CHECKS, DEFAULT, Selection, matches, names, selected
-from .._site import Site, module_of, source_path
+from .._report.site import Site, module_of, source_path
+from .dynamo.pieces import is_piece
+from .graphs import all_nodes
 from .inductor.implied import add_operand_checks
 from .inductor.watch import note_inputs
-from .ops import graphs
 
 _split: set[tuple[str, ...] | None] = set()
 """The `modules` options of models that have had a graph break."""
@@ -37,41 +39,34 @@ def inductor_checked(
     if (state := status()["inductor.lower"]) != "active":
         raise RuntimeError(f"inductor_checked can't check anything: {state}")
     options = dict(options or {})
-    nodes = [node for module in graphs(gm) for node in module.graph.nodes]
+    nodes = all_nodes(gm)
     places = (Site.from_meta(node.meta, ()).encode() for node in nodes)
     selection = Selection(
         checks=names("checks", options.pop("checks", DEFAULT), CHECKS),
         modules=names("modules", options.pop("modules")) if "modules" in options else None,
         inputs=tuple(map(_input_name, gm.graph.find_nodes(op="placeholder"))),
         places=hashlib.sha256("".join(places).encode()).hexdigest(),
+        is_piece=is_piece(gm),
+        is_scaled=any(getattr(x, "requires_grad", False) for x in example_inputs) and _has_scaler(),
     )
     _refuse_unknown_modules(selection, gm, {module_of(node.meta) for node in nodes})
     inductor = torch._TorchCompileInductorWrapper(options.pop("mode", mode), options, None)
 
+    @selection.active()  # Backward is compiled later, when it first runs.
     def compile_graph(graph: GraphModule, inputs: list[Any], **kwargs: Any) -> Any:
-        token = selected.set(selection)  # Backward is compiled later, when it first runs.
-        try:
-            add_operand_checks(graph)
-            note_inputs(
-                graph, kwargs.get("static_input_idxs") or (), kwargs.get("is_backward", False)
-            )
-            # Another process or thread would know nothing of the selection, and check nothing.
-            normal = compile_fx.FxCompileMode.NORMAL
-            with patch.multiple(
-                compile_fx,
-                fx_compile_mode=normal,
-                fx_compile_async=False,
-                fx_compile_progressive=False,
-            ):
-                return compile_fx.compile_fx_inner(graph, inputs, **kwargs)
-        finally:
-            selected.reset(token)
+        add_operand_checks(graph)
+        note_inputs(graph, kwargs.get("static_input_idxs") or (), kwargs.get("is_backward", False))
+        # Another process or thread would know nothing of the selection, and check nothing.
+        with patch.multiple(
+            compile_fx,
+            fx_compile_mode=compile_fx.FxCompileMode.NORMAL,
+            fx_compile_async=False,
+            fx_compile_progressive=False,
+        ):
+            return compile_fx.compile_fx_inner(graph, inputs, **kwargs)
 
-    token = selected.set(selection)
-    try:
+    with selection.active():
         return compile_fx.compile_fx(gm, example_inputs, compile_graph, inductor.config)
-    finally:
-        selected.reset(token)
 
 
 def _reset() -> None:
@@ -81,6 +76,13 @@ def _reset() -> None:
 
 
 inductor_checked.reset = _reset  # type: ignore[attr-defined]
+
+
+def _has_scaler() -> bool:
+    """A scaler is made before the first step, but first used after forward has been compiled."""
+    base = torch.amp.GradScaler
+    found = gc.get_referrers(base, *base.__subclasses__())
+    return any(issubclass(type(x), base) and x.is_enabled() for x in found)
 
 
 def _input_name(node: Any) -> str:

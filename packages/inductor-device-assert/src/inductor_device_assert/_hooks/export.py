@@ -6,26 +6,23 @@ assert that it is the right one.
 
 from __future__ import annotations
 
-import dis
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
-from types import CodeType, FrameType
+from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
-from torch._dynamo.bytecode_transformation import cleaned_instructions
 from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler as Handler
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._flow import Flow, is_branch
-from .._outline import StandIns
+from .._capture.outline import StandIns
 from .dynamo.arm import Arm
-from .dynamo.catching import catches, handlers
 from .dynamo.speculation import OnlyHarmless, is_undecided
+from .frames import branch_ahead, caller, may_catch, outwards, position
 from .patches import Function, Patches
 
 _ELEMENTWISE: dict[Any, Any] = {
@@ -34,7 +31,6 @@ _ELEMENTWISE: dict[Any, Any] = {
     torch.allclose: torch.isclose,
     torch.Tensor.allclose: torch.isclose,
 }
-_PLUMBING = ("__torch_function__", "handle_torch_function", "__bool__")
 
 
 @dataclass
@@ -92,7 +88,7 @@ def _override(original: Function, handler: Any, function: Any, args: Any, kwargs
         if _ELEMENTWISE[function] is torch.eq and args[0].shape != args[1].shape:
             return bool, (False,), {}
         result = _ELEMENTWISE[function](*args, **kwargs).all()
-        is_tested = _branch_ahead(_caller(), after_call=True) is not None
+        is_tested = branch_ahead(caller(), after_call=True) is not None
         return (torch.Tensor.all if is_tested else torch.Tensor.item), (result,), {}
     function, args, kwargs = original(handler, function, args, kwargs)
     return (partial(_harmlessly, function) if _open_detours() else function), args, kwargs
@@ -113,87 +109,28 @@ def _is_unknown(tensor: Any) -> bool:
     return isinstance(tensor, FakeTensor) and tensor.constant is None
 
 
-def _frames(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def _caller() -> FrameType:
-    return next(
-        frame
-        for frame in _frames(sys._getframe())
-        if frame.f_code.co_name not in _PLUMBING
-        and not frame.f_globals.get("__name__", "").startswith(__package__)
-    )
-
-
-@lru_cache(maxsize=256)
-def _flow(code: CodeType) -> tuple[Flow, list[int]]:
-    offsets = [i.offset for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
-    return Flow(cleaned_instructions(code, safe=True)), offsets
-
-
-def _position(frame: FrameType) -> tuple[Flow, int]:
-    flow, offsets = _flow(frame.f_code)
-    return flow, sum(offset <= frame.f_lasti for offset in offsets) - 1
-
-
-def _branch_ahead(frame: FrameType, after_call: bool = False) -> int | None:
-    flow, at = _position(frame)
-    # From Python 3.13, a comparison takes the truth of its own result.
-    at = flow.settle(
-        at,
-        also=[
-            "TO_BOOL",
-            *["COMPARE_OP"] * (sys.version_info >= (3, 13) and not after_call),
-            *(["PRECALL", "CALL", "CALL_KW"] * after_call),
-        ],
-    )
-    return at if is_branch(flow.instructions[at].opname) else None
-
-
 def _open_detours() -> list[_Detour]:
     detours = export.detours if (export := _export.get()) else []
     if detours:
-        running = set(_frames(sys._getframe()))
+        running = set(outwards(sys._getframe()))
         detours[:] = [
-            d for d in detours if d.frame in running and _position(d.frame)[1] in d.positions
+            d for d in detours if d.frame in running and position(d.frame)[1] in d.positions
         ]
     return detours
 
 
 def _decide(condition: Any) -> bool | None:
     """Which way the caller's branch should go, or None if it is more than a check."""
-    frame = _caller()
-    flow, at = _position(frame)[0], _branch_ahead(frame)
+    frame = caller()
+    flow, at = position(frame)[0], branch_ahead(frame)
     if at is None or (export := _export.get()) is None:
         return None
     export.owed = [arm for arm in export.owed if not (arm[0] is frame and at in arm[1])]
-    starts = flow.arms(at)
-    raising = flow.raising_arms(at)
-
-    def truth(want: bool) -> torch.Tensor:
-        tensor = condition if torch.is_tensor(condition) else torch.scalar_tensor(condition)
-        return tensor if want else torch.logical_not(tensor)
-
+    starts, raising = flow.arms(at), flow.raising_arms(at)
     if len(raising) == 1:
         ((fails_if, positions),) = raising.items()
-        arm, make = Arm(frame.f_code, flow, positions), StandIns(trust_numbers=True)
-        values = {name: make.of(frame.f_locals.get(name)) for name in arm.locals + arm.cells}
-        outline = make.outline(
-            lambda: arm.run(values, make.scope(frame.f_globals)),
-            arm.only_error_class(frame.f_globals),
-        )
-        if _may_catch(frame, outline.type):
-            return None
-        holds = truth(not fails_if)
-        for detour in _open_detours():
-            holds = torch.logical_or(holds, detour.skipped)
-        detours, export.detours = export.detours, []  # No other assert may run in one.
-        torch._assert_async(holds, outline.message)
-        export.detours = detours
-        return not fails_if
+        arm = Arm(frame.f_code, flow, positions)
+        return not fails_if if _add_check(export, frame, arm, condition, not fails_if) else None
     if raising or flow.keeps_value(at) or (join := flow.join(at)) is None:
         return None
     # Only one arm can run. The one that comes first leads on to the other, or to an error.
@@ -201,7 +138,7 @@ def _decide(condition: Any) -> bool | None:
     taken = min(arms, key=lambda value: (flow.place(arms[value]) == join, arms[value]))
     if not flow.only_checks(flow.between(starts[taken], join)):
         return None
-    other, skipped = flow.place(arms[not taken]), truth(not taken)
+    other, skipped = flow.place(arms[not taken]), _truth(condition, not taken)
     for detour in _open_detours():
         skipped = torch.logical_and(skipped, torch.logical_not(detour.skipped))
     passed_over = flow.between(arms[not taken], join)
@@ -211,14 +148,24 @@ def _decide(condition: Any) -> bool | None:
     return taken
 
 
-def _may_catch(innermost: FrameType, raised: type[BaseException] | None) -> bool:
-    for frame in _frames(innermost):
-        module = frame.f_globals.get("__name__", "")
-        if module.startswith("torch.export"):
-            return False
-        if not module.startswith("torch."):
-            flow, at = _position(frame)
-            starts = handlers(flow, flow.instructions[at])
-            if any(catches(flow, frame.f_globals, start, (raised,)) for start in starts):
-                return True
-    return False
+def _add_check(export: _Export, frame: FrameType, arm: Arm, condition: Any, want: bool) -> bool:
+    """Assert in place of the raising arm. Returns False if a handler could catch its error."""
+    make = StandIns(trust_numbers=True)
+    values = {name: make.of(frame.f_locals.get(name)) for name in arm.locals + arm.cells}
+    outline = make.outline(
+        lambda: arm.run(values, make.scope(frame.f_globals)), arm.only_error_class(frame.f_globals)
+    )
+    if may_catch(frame, outline.type):
+        return False
+    holds = _truth(condition, want)
+    for detour in _open_detours():
+        holds = torch.logical_or(holds, detour.skipped)
+    detours, export.detours = export.detours, []  # No other assert may run in one.
+    torch._assert_async(holds, outline.message)
+    export.detours = detours
+    return True
+
+
+def _truth(condition: Any, want: bool) -> torch.Tensor:
+    tensor = condition if torch.is_tensor(condition) else torch.scalar_tensor(condition)
+    return tensor if want else torch.logical_not(tensor)

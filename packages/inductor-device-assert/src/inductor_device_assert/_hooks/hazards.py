@@ -8,7 +8,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from .._conditions import packet
+from .._capture.conditions import packet
+from .graphs import arguments, name_of, named
 
 aten = torch.ops.aten
 
@@ -23,7 +24,7 @@ _DIVISIONS = {aten.div, aten.floor_divide, aten.fmod, aten.remainder, torch.ops.
 _DIVISIONS |= {torch.ops.prims.fmod, torch.ops.prims.remainder}
 
 # ATen's kernels assert that these arguments are probabilities or rates.
-_PROBABILITIES = {
+PROBABILITIES = {
     aten.bernoulli: "p",
     aten.bernoulli_: "p",
     aten.binary_cross_entropy: "self",
@@ -40,49 +41,38 @@ def unsafe_operands(node: Node, from_data: set[Node]) -> dict[Node, float]:
     op: Any = node.target
     if getattr(op, "namespace", None) not in _TORCH_NAMESPACES:
         return {}
-    unsafe: dict[Node, float] = {}
-    written: list[Node] = []
-    for position, parameter in enumerate(op._schema.arguments):
-        given = (
-            node.args[position] if position < len(node.args) else node.kwargs.get(parameter.name)
-        )
-        for operand in given if isinstance(given, (list, tuple)) else [given]:
-            if not (isinstance(operand, Node) and operand in from_data):
-                continue
-            tensor: Any = operand.meta.get("val")
-            if parameter.is_write:
-                written.append(operand)
-            elif parameter.name in _INDEX_ARGUMENTS and is_integer(tensor):
-                if tensor.dtype != torch.uint8:  # That is a mask.
-                    unsafe[operand] = 0
-            elif position == 1 and is_division(node) and is_integer(tensor):
-                unsafe[operand] = 1
-            elif parameter.name == _PROBABILITIES.get(packet(node)) and torch.is_tensor(tensor):
-                unsafe[operand] = 0.5
-    return {operand: value for operand, value in unsafe.items() if operand not in written}
+    given = arguments(node)
+    written = tree_leaves([given.get(a.name) for a in op._schema.arguments if a.is_write])
+    return {
+        operand: value
+        for position, name in enumerate(argument.name for argument in op._schema.arguments)
+        for operand in tree_leaves(given.get(name))
+        if isinstance(operand, Node) and operand in from_data and operand not in written
+        if (value := _safe_value(node, position, name, operand.meta.get("val"))) is not None
+    }
 
 
-def arguments(node: Node) -> dict[str, Any]:
-    """The arguments that an ATen op was given, by name."""
-    op: Any = node.target
-    names = (argument.name for argument in op._schema.arguments)
-    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}
+def _safe_value(node: Node, position: int, name: str, tensor: Any) -> float | None:
+    if name in _INDEX_ARGUMENTS and is_integer(tensor):
+        return None if tensor.dtype == torch.uint8 else 0  # That is a mask.
+    if position == 1 and is_division(node) and is_integer(tensor):
+        return 1
+    return 0.5 if name == PROBABILITIES.get(packet(node)) and torch.is_tensor(tensor) else None
 
 
 def can_run_unasked(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether the op, on any data, neither crashes nor draws a random number."""
-    schema, tags = op._schema, op.tags
-    given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
+    given = named(op, args, kwargs)
     operands = tree_leaves([given.get(name) for name in _INDEX_ARGUMENTS])
     is_quotient = op.overloadpacket in _DIVISIONS and op is not aten.div.Tensor
     if is_quotient and not (isinstance(args[1], (int, float)) and args[1]):
-        operands += [args[0]] if not torch.is_tensor(args[1]) else [args[1]]
+        operands.append(args[1] if torch.is_tensor(args[1]) else args[0])
     return not (
         op.namespace not in ("aten", "prim", "prims")
-        or torch.Tag.nondeterministic_seeded in tags
-        or op.overloadpacket in {*_SELF_CHECKING, *_PROBABILITIES}
+        or torch.Tag.nondeterministic_seeded in op.tags
+        or op.overloadpacket in {*_SELF_CHECKING, *PROBABILITIES}
         or _checks_result(op.__name__)
-        or not (schema.returns or op is aten._assert_tensor_metadata.default)
+        or not (op._schema.returns or op is aten._assert_tensor_metadata.default)
         or any(map(is_integer, operands))
     )
 
@@ -115,7 +105,7 @@ def has_unsafe_operand(graph: Graph) -> bool:
 def must_not_run(node: Node) -> bool:
     """Whether the op can hang, crash or act on the world, whatever its arguments are set to."""
     op: Any = node.target
-    name = getattr(op, "__name__", "")
+    name = name_of(node)
     if node.meta.get("unbacked_bindings") or is_loop(node) or name == "with_effects":
         return True
     namespace = getattr(op, "namespace", None)
@@ -130,7 +120,7 @@ def must_not_run(node: Node) -> bool:
 
 
 def is_loop(node: Node) -> bool:
-    return getattr(node.target, "__name__", "").startswith("while_loop")
+    return name_of(node).startswith("while_loop")
 
 
 def is_integer(value: Any) -> bool:

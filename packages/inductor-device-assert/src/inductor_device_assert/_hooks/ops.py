@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import _side_effectful_functions, has_side_effect
 
-from .._eager import check_now, validate
-from .._message import fill
+from .._report.eager import check_now, validate
+from .._report.message import fill
+from .graphs import bodies, calls
 from .patches import Function, Patches
 
 aten = torch.ops.aten
@@ -95,25 +95,9 @@ def apply(patches: Patches) -> None:
             torch.library.register_vmap(op, partial(_assert_on_batch, op), lib=library)
 
 
-def graphs(gm: GraphModule) -> Iterator[GraphModule]:
-    """The module and the bodies of its higher-order ops."""
-    return (module for module in gm.modules() if isinstance(module, GraphModule))
-
-
-def bodies(node: Node) -> Iterator[GraphModule]:
-    """The graphs that a higher-order op runs, with those nested in them."""
-    owner = node.graph.owning_module
-    if isinstance(node.target, torch._ops.HigherOrderOperator) and owner is not None:
-        for operand in node.all_input_nodes:
-            body = attrgetter(str(operand.target))(owner) if operand.op == "get_attr" else None
-            if isinstance(body, GraphModule):
-                yield from graphs(body)
-
-
 def assert_nodes(gm: GraphModule) -> list[Node]:
     """The asserts of one graph, in order and without its subgraphs'."""
-    find = partial(gm.graph.find_nodes, op="call_function")
-    return sorted(node for target in (*PLAIN, *FUNCTIONAL, CHECK) for node in find(target=target))
+    return calls(gm.graph, *PLAIN, *FUNCTIONAL, CHECK)
 
 
 def _is_impure(original: Function, node: Node, *args: Any, **kwargs: Any) -> bool:

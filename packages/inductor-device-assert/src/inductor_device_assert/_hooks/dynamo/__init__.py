@@ -7,4 +7,6 @@ speculation  all of that can be taken back, and stock Dynamo then has its way
 capture      the check becomes a node, unless `catching` finds a handler for its error
 arm          the code that builds the error becomes a function, of the frame's `variables`
 explain      when the check fails, that function runs, on tensors from a `replay`
+pieces       `inductor_checked` learns which graphs end in a break
+precompile   Dynamo's own cache tells this package's code from stock's
 """

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch._dynamo import bytecode_transformation as bytecode
 
-from ..._flow import Flow
-from ..._outline import Outline, StandIns, is_error_class
+from ..._capture.flow import Flow
+from ..._capture.outline import Outline, StandIns, is_error_class
 
 if TYPE_CHECKING:
     from .variables import Variables
@@ -42,17 +42,18 @@ class Arm:
         self.globals = {i.argval for i in body if i.opname == "LOAD_GLOBAL"}
         self._asserts = any(i.opname == "LOAD_ASSERTION_ERROR" for i in body)
         self._stores = any(i.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for i in body)
+        self._code = self._assemble(code, body, copies[positions[0]])
 
+    def _assemble(self, code: CodeType, body: list[Any], start: Any) -> CodeType:
+        """A function of `locals`, with `cells` as its closure."""
         prefix = [
-            *(
-                [bytecode.create_instruction("COPY_FREE_VARS", arg=len(self.cells))]
-                * bool(self.cells)
-            ),
             bytecode.create_instruction("RESUME", arg=0),
-            bytecode.create_instruction("JUMP_FORWARD", target=copies[positions[0]]),
+            bytecode.create_instruction("JUMP_FORWARD", target=start),
         ]
+        if self.cells:
+            prefix.insert(0, bytecode.create_instruction("COPY_FREE_VARS", arg=len(self.cells)))
         for instruction in prefix:
-            instruction.copy_positions(copies[positions[0]])
+            instruction.copy_positions(start)
         keys = bytecode.get_code_keys()
         options = {key: getattr(code, key) for key in keys} | {
             "co_argcount": len(self.locals),
@@ -63,7 +64,7 @@ class Arm:
             "co_freevars": self.cells,
             "co_flags": inspect.CO_OPTIMIZED | inspect.CO_NEWLOCALS,
         }
-        self._code = bytecode.clean_and_assemble_instructions(prefix + body, keys, options)[1]
+        return bytecode.clean_and_assemble_instructions(prefix + body, keys, options)[1]
 
     def run(self, values: dict[str, Any], scope: dict[str, Any]) -> None:
         """Raise. A variable with no value is one that the arm itself assigns."""
@@ -83,7 +84,9 @@ class Arm:
 
     def only_error_class(self, scope: dict[str, Any]) -> type[BaseException] | None:
         named = (scope.get(name, getattr(builtins, name, None)) for name in self.names)
-        classes = {*filter(is_error_class, named), *[AssertionError] * self._asserts}
+        classes = set(filter(is_error_class, named))
+        if self._asserts:
+            classes.add(AssertionError)
         return classes.pop() if len(classes) == 1 else None
 
 

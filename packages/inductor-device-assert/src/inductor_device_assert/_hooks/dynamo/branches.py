@@ -15,8 +15,8 @@ import torch
 from torch._dynamo import config, symbolic_convert
 from torch._dynamo.variables import ConstantVariable
 
-from ..._branching import assert_
-from ..._flow import is_branch
+from ..._capture.branching import assert_
+from ..._capture.flow import is_branch
 from ..ops import STATEMENT
 from ..patches import Function, Patches
 from . import scalars

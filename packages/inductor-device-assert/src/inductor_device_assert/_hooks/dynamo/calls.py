@@ -20,7 +20,7 @@ from torch._dynamo.variables.builder import SourcelessBuilder
 from torch.distributions import Distribution
 from torch.distributions.utils import lazy_property
 
-from ... import _branching
+from ..._capture import branching
 from ..ops import ASSUMES, CHECK
 from ..patches import Function, Patches
 from . import scalars
@@ -37,15 +37,15 @@ _MAKERS: dict[str, Any] = {
 }
 _FUNCTIONS = {torch.is_nonzero: "is_nonzero", torch.equal: "equal", torch.allclose: "allclose"}
 _CHECKS: dict[Any, tuple[Any, ...]] = {
-    torch._assert: (_branching.assert_,),
-    torch._check: (_branching.check_with, RuntimeError),
-    torch._check_index: (_branching.check_with, IndexError),
-    torch._check_value: (_branching.check_with, ValueError),
-    torch._check_type: (_branching.check_with, TypeError),
-    torch._check_not_implemented: (_branching.check_with, NotImplementedError),
-    torch._check_with: (_branching.check_with,),
-    torch._check_tensor_all: (_branching.check_all_with, RuntimeError),
-    torch._check_tensor_all_with: (_branching.check_all_with,),
+    torch._assert: (branching.assert_,),
+    torch._check: (branching.check_with, RuntimeError),
+    torch._check_index: (branching.check_with, IndexError),
+    torch._check_value: (branching.check_with, ValueError),
+    torch._check_type: (branching.check_with, TypeError),
+    torch._check_not_implemented: (branching.check_with, NotImplementedError),
+    torch._check_with: (branching.check_with,),
+    torch._check_tensor_all: (branching.check_all_with, RuntimeError),
+    torch._check_tensor_all_with: (branching.check_all_with,),
 }
 
 
@@ -78,7 +78,7 @@ def _special(tx: Any, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> A
             scalar = _from_tensor(tx, "item", args, {})
         return scalars.FUNCTIONS[function](tx, scalar) if type(scalar) is Scalar else None
     if function is torch.distributions.constraints.is_dependent and is_enabled(tx):
-        return _inline(tx, _branching.is_dependent, args, kwargs)
+        return _inline(tx, branching.is_dependent, args, kwargs)
     if function is getattr and tx.f_code is Distribution.__init__.__code__:
         return _lazy_property(*args)
     if function is torch._assert_async and assumptions(tx) and not kwargs:
@@ -127,19 +127,19 @@ def _from_tensor(tx: Any, name: str, args: list[Any], kwargs: dict[str, Any]) ->
 def _as_branch(tx: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     stand_in, *bound = _CHECKS[function]
     args = [*(SourcelessBuilder.create(tx, value) for value in bound), *args]
-    position = stand_in is not _branching.assert_
+    position = 0 if stand_in is branching.assert_ else 1
     condition = args[position] if len(args) > position else None
     if condition is None:
         return None
-    if stand_in is _branching.check_with:
+    if stand_in is branching.check_with:
         # An exported program keeps torch's own form, from which its readers learn an int's range.
         fits = type(condition) is Scalar and condition.kind is bool
         fits = fits and not (is_exporting(tx) and condition.attempt.is_integer)
-    elif stand_in is _branching.check_all_with:
+    elif stand_in is branching.check_all_with:
         fits = condition.is_tensor() and scalars.example(condition).dtype == torch.bool
     else:
         fits = type(condition) is Scalar or condition.is_tensor()
-    if not (fits and (is_enabled(tx) or stand_in is _branching.assert_)):
+    if not (fits and (is_enabled(tx) or stand_in is branching.assert_)):
         return None
     return _inline(tx, stand_in, [SourcelessBuilder.create(tx, _default_message()), *args], kwargs)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..._outline import StandIns
-from ..._site import builtin_base
+from ..._capture.outline import StandIns
+from ..._report.site import builtin_base
 from ..ops import ASSUMES, STATEMENT, evidence
 from .arm import Arm
 from .catching import handlers, may_catch

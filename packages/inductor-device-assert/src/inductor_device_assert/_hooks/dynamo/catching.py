@@ -10,7 +10,7 @@ from typing import Any
 
 from torch._dynamo.variables import WithExitFunctionVariable
 
-from ..._flow import Flow
+from ..._capture.flow import Flow
 from .speculation import flow_of
 
 Raised = type[BaseException] | None

@@ -18,9 +18,9 @@ from torch._dynamo.eval_frame import reset_code, set_code_exec_strategy
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 
-from ..._block import current_block
-from ..._failure import Explain, unexplained
-from ..._outline import StandIns
+from ..._capture.outline import StandIns
+from ..._report.failure import Explain, failure_of
+from ..._runtime.block import current_block
 from ..patches import Function, Patches
 from .arm import Arm
 from .replay import Replay
@@ -65,7 +65,7 @@ class Explanations:
             try:
                 return compiled(*args[inputs])
             except BaseException as error:
-                if (failure := unexplained(error)) is None:
+                if (failure := failure_of(error)) is None or failure.site.arm is None:
                     raise
             finally:
                 if block is not None:

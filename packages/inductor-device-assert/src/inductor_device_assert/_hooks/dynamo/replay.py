@@ -18,7 +18,8 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.nn.attention import _cur_sdpa_kernel_backends, sdpa_kernel
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from ..ops import PLAIN, evidence, graphs, witness
+from ..graphs import all_nodes, calls, graphs, is_mutable
+from ..ops import PLAIN, evidence, witness
 
 
 class _Stop(Exception):
@@ -30,7 +31,7 @@ class Replay:
 
     def __init__(self, gm: GraphModule) -> None:
         inputs = [node.meta.get("example_value") for node in gm.graph.find_nodes(op="placeholder")]
-        nodes = [node for module in graphs(gm) for node in module.graph.nodes]
+        nodes = all_nodes(gm)
         tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
         self._gpus = list({tensor.device for tensor in tensors if tensor.is_cuda})
         on_gpus = [torch.cuda.default_generators[gpu.index] for gpu in self._gpus]
@@ -44,7 +45,7 @@ class Replay:
         is_alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
         self._graph = _copy(gm) if is_alone or not may_communicate else None
         for module in graphs(gm):
-            for node in module.graph.find_nodes(op="call_function", target=evidence):
+            for node in calls(module.graph, evidence):
                 module.graph.erase_node(node)
             module.recompile()
 
@@ -137,9 +138,9 @@ def _hold(condition: torch.Tensor, *_: Any) -> None:
 
 
 def _overloads(op: Any) -> list[Any]:
-    return (
-        [getattr(op, name) for name in op.overloads()] if isinstance(op, OpOverloadPacket) else [op]
-    )
+    if isinstance(op, OpOverloadPacket):
+        return [getattr(op, name) for name in op.overloads()]
+    return [op]
 
 
 def _is_foreign(node: Node) -> bool:
@@ -148,7 +149,7 @@ def _is_foreign(node: Node) -> bool:
 
 
 def _may_write(op: Any) -> bool:
-    return any(overload._schema.is_mutable for overload in _overloads(op))
+    return any(map(is_mutable, _overloads(op)))
 
 
 def _is_random(node: Node) -> bool:

@@ -17,7 +17,7 @@ from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..._flow import Flow
+from ..._capture.flow import Flow
 from ..hazards import can_run_unasked
 from ..ops import ASSUMES, evidence
 

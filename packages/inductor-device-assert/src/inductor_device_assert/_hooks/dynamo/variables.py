@@ -13,10 +13,11 @@ from typing import Any
 
 import torch
 from torch._dynamo import variables as v
+from torch._dynamo.bytecode_transformation import create_instruction
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.variables.lazy import LazySymNodeFormatString
 
-from ..._outline import StandIns, is_error_class, is_literal
+from ..._capture.outline import StandIns, is_error_class, is_literal
 from .arm import Arm, all_names
 from .scalars import Scalar
 
@@ -72,7 +73,7 @@ class Variables:
         """Let go of Dynamo's state, and of the objects that the traced call happened to use."""
         self._tx = None
         self._examples, self._seen, self.computed = [], {}, []
-        self.shapes = [_meta_like(example) for example in self.shapes]
+        self.shapes = [x if isinstance(x, torch.Tensor) else object() for x in self.shapes]
 
     def rebuild(self, values: Values) -> dict[str, Any]:
         """The variables by name. Stores that eager would have made by now are made."""
@@ -256,18 +257,10 @@ class Variables:
         tx = self._tx
         for name in arm.names & tx.f_globals.keys():
             if is_literal(tx.f_globals[name]):
-                tx._load_global(
-                    torch._dynamo.bytecode_transformation.create_instruction(
-                        "LOAD_GLOBAL", argval=name, arg=0
-                    )
-                )
+                tx._load_global(create_instruction("LOAD_GLOBAL", argval=name, arg=0))
                 if (variable := tx.pop()).is_python_constant():
                     self._guarded[name] = variable.as_python_constant()
 
 
 def _sequence(kind: type, items: tuple[Any, ...]) -> Any:
     return items if kind is torch.Size and not is_literal(items) else kind(items)
-
-
-def _meta_like(example: Any) -> Any:
-    return example if isinstance(example, torch.Tensor) else object()

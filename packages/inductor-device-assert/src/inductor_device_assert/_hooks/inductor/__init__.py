@@ -5,8 +5,8 @@ implied    `inductor_checked` adds asserts on indices and divisors, and `watch`e
 partition  the node stays in forward or in backward, wherever it was written
 reinplace  inputs that its message will need stay as they were
 rewrite    its condition becomes elementwise tests, less any `redundancy`
-lower      the tests become IR `nodes` on a `timeline`; `protect` puts `hazards` behind them,
-           and the `watcher` puts watches into other ops' kernels
+lower      `lowerings` make the tests IR `nodes` on a `timeline`; `protect` puts `hazards` behind
+           them, and the `watcher` puts watches into other ops' kernels
 schedule   what may fuse, and reports as early as possible
 emit       C++ and Triton (`emit_cpp`, `emit_triton`) that write to the record
 wrapper    `host_code` that passes the record, and raises

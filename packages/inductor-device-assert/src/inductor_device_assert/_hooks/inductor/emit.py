@@ -10,7 +10,7 @@ from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.ops_handler import OpCounterCSE
 from torch._inductor.virtualized import V
 
-from ..._conditions import HALF
+from ..._capture.conditions import HALF
 from ..patches import Function, Patches
 from . import emit_cpp, emit_triton
 from .nodes import WATCH, Check, Gate, Report, Watch, is_kind
@@ -47,6 +47,11 @@ def _store(
 ) -> None:
     plan, kernel = plan_of(V.graph), proxy.kernel
     node = plan and V.graph.name_to_buffer.get(name)
+    if isinstance(node, (Check, Watch)):
+        # A kernel tells its nodes by their stores. Were this one missing, what it reads would be
+        # written to memory for it, perhaps over the result that has taken that memory.
+        kernel.store_buffer_names.add(name)
+        kernel.must_keep_buffers.add(name)
     if isinstance(node, Check):
         values = vars(kernel).setdefault("check_values", [])
         if len(values) < len(node.shown):

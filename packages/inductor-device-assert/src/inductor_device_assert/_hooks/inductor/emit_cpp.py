@@ -12,8 +12,8 @@ from torch._inductor.codegen.cpp import CppTile2DKernel, CppVecKernel
 from torch._inductor.codegen.cpp_utils import DTYPE_TO_CPP, INDEX_TYPE, CppCSEVariable, cexpr_index
 from torch._inductor.utils import sympy_index_symbol, sympy_subs
 
-from ... import _record as layout
-from ..._conditions import HALF, overflow_threshold
+from ..._capture.conditions import HALF, overflow_threshold
+from ..._runtime import layout
 from ..patches import Function, Patches
 from . import host_code
 
@@ -40,7 +40,7 @@ def _record(kernel: Any, ctype: str) -> str:
     return f"reinterpret_cast<{ctype}*>({_ARGUMENT})"
 
 
-def check(kernel: Any, offset: Any, element: Any, ok: Any, values: list[Any], code: str) -> None:
+def check(kernel: Any, _offset: Any, element: Any, ok: Any, values: list[Any], code: str) -> None:
     """The lines are written out: a call here would make the loop keep its vectors in memory."""
     if isinstance(kernel, CppTile2DKernel):
         element = kernel.transform_indexing(element)

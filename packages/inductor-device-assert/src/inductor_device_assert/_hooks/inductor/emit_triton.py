@@ -18,7 +18,7 @@ from torch._inductor.utils import triton_type
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
 
-from ... import _record as layout
+from ..._runtime import layout
 from ..patches import Function, Patches
 from . import host_code
 from .plan import Plan, plan_of
@@ -40,9 +40,8 @@ def _codegen_kernel(original: Function, kernel: Any, *args: Any, **kwargs: Any) 
     if only_reads and kernel.args.workspace_args and len(kernel.numels) == 2 and plan_of(V.graph):
         # With one load in flight for each thread, it would get half of the memory's bandwidth.
         is_large = V.graph.sizevars.statically_known_geq(kernel.numels["x"], _LARGE)
-        kernel.min_elem_per_thread = max(
-            kernel.min_elem_per_thread, 16 * (is_large and _may_use_ptx(kernel))
-        )
+        if is_large and _may_use_ptx(kernel):
+            kernel.min_elem_per_thread = max(kernel.min_elem_per_thread, 16)
     if not hasattr(kernel, "traps"):
         return original(kernel, *args, **kwargs)
     # This flag is also what makes Triton keep `tl.device_assert`.
@@ -67,8 +66,8 @@ def _bench(original: Function, tuner: Any, launcher: Any, *args: Any, **kwargs: 
 
 
 def _imports(original: Function) -> str:
-    is_ours = plan_of(V.graph) is not None
-    return original() + "from inductor_device_assert import _kernels as checks\n" * is_ours
+    ours = "from inductor_device_assert import _kernels as checks\n"
+    return original() + ours if plan_of(V.graph) else original()
 
 
 def _record(kernel: Any) -> str:
@@ -102,11 +101,8 @@ def check(kernel: Any, offset: Any, element: Any, ok: Any, values: list[Any], co
     shown = "".join(f"{value}, " for value in values)
     lines, arguments = kernel.stores, f"{_record(kernel)}, {code}, {bad}, {index}"
     lines.writeline(f"{bad} = (({ok} == 0){in_range}) & tl.full([1], True, tl.int1)")
-    if (
-        not values
-        and _may_use_ptx(kernel)
-        and V.graph.sizevars.statically_known_leq(math.prod(kernel.numels.values()), _SMALL)
-    ):
+    is_small = V.graph.sizevars.statically_known_leq(math.prod(kernel.numels.values()), _SMALL)
+    if is_small and not values and _may_use_ptx(kernel):
         lines.writeline(f"checks.fail_each({arguments})")
     else:
         lines.writeline(f"if checks.in_block({bad}, {_may_use_ptx(kernel)}):")

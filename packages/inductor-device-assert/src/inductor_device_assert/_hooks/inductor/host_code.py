@@ -9,7 +9,7 @@ from typing import Any
 from torch._inductor import config
 from torch._inductor.virtualized import V
 
-from ... import _record as layout
+from ..._runtime import layout
 from .plan import Plan, plan_of
 
 DEVICE_RECORD = "workspace_asserts"

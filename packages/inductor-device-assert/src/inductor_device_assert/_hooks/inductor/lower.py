@@ -12,14 +12,15 @@ from torch._inductor.virtualized import V
 from torch.fx import GraphModule, Node
 from torch.utils._ordered_set import OrderedSet
 
+from ..graphs import bodies, calls, graphs
 from ..hazards import is_loop
-from ..ops import bodies, graphs
 from ..patches import Function, Patches
+from .lowerings import fused_assert, result_assert, unfused_assert
 from .nodes import ORDERING
 from .partition import INHERIT
 from .plan import Plan, condition_device, plan_of, protector_of, triton_device
 from .protect import Protector, runs_subgraph
-from .rewrite import check_results, find_tests, fused_assert, result_assert, rewrite, unfused_assert
+from .rewrite import check_results, find_tests, rewrite
 from .stamp import asserts
 from .watch import Watches
 from .watcher import Watcher
@@ -49,9 +50,9 @@ def _init(original: Function, graph: Any, gm: GraphModule, *args: Any, **kwargs:
 
 
 def _make_plan(graph: Any, gm: GraphModule, watches: Watches | None) -> Plan | None:
-    devices = [condition_device(node) for module in graphs(gm) for node in asserts(module)]
-    devices += [value.meta["val"].device for value, _ in watches.results] if watches else []
-    if not devices and not gm.graph.find_nodes(op="call_function", target=INHERIT):
+    devices = [condition_device(node) for module in graphs(gm) for node in asserts(module.graph)]
+    devices += [result.value.meta["val"].device for result in watches.results] if watches else []
+    if not devices and not calls(gm.graph, INHERIT):
         return None
     # A record is ordered by one stream. With more in the graph, the host tests each condition.
     multi_stream = any("stream" in (node.meta.get("custom") or ()) for node in gm.graph.nodes)
@@ -91,11 +92,7 @@ def _run_node(original: Function, graph: Any, node: Node) -> Any:
 
 
 def _runs_asserts(node: Node) -> bool:
-    return any(
-        body.graph.find_nodes(op="call_function", target=target)
-        for body in bodies(node)
-        for target in (fused_assert, unfused_assert)
-    )
+    return any(calls(body.graph, fused_assert, unfused_assert) for body in bodies(node))
 
 
 def _in_loop(graph: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The IR nodes that asserts lower to. Each one's `code` is that of a check (see `_record`).
+"""The IR nodes that asserts lower to. Each one's `code` is that of a check (see `layout`).
 
 None of them holds data. Their names exist so that the scheduler can order them.
 """

@@ -10,8 +10,9 @@ from torch._functorch import partitioners
 from torch._inductor import compile_fx
 from torch.fx import GraphModule
 
+from ..graphs import bodies, call_before, calls, graphs
 from ..hazards import has_unsafe_operand
-from ..ops import HAS_USERS, SHOWN, assert_nodes, bodies, graphs
+from ..ops import HAS_USERS, SHOWN, assert_nodes
 from ..patches import Function, Patches
 from .implied import add_operand_checks
 from .plan import condition_device, triton_device
@@ -74,16 +75,8 @@ def _op_list(original: Function) -> Any:
     """Taken for the end of a kernel, a check would have more saved for backward, and in float32."""
     op_types = original()
     if _has_asserts.get():
-        op_types.fusible_ops.update(
-            [
-                aten._assert_async,
-                aten.isnan,
-                aten.isinf,
-                aten.logical_not,
-                aten._is_all_true,
-                SHOWN.overloadpacket,
-            ]
-        )
+        tests = [aten.isnan, aten.isinf, aten.logical_not, aten._is_all_true]
+        op_types.fusible_ops.update([*tests, aten._assert_async, SHOWN.overloadpacket])
     return op_types
 
 
@@ -96,8 +89,7 @@ def _save_passed(forward: GraphModule, backward: GraphModule, device: Any, posit
         value = torch.empty((), dtype=torch.bool, device=device)
 
     output = forward.graph.output_node()
-    with forward.graph.inserting_before(output):
-        passed = forward.graph.call_function(PASSED, (device,))
+    passed = call_before(output, PASSED, device)
     results: Any = output.args[0]
     output.args = ((*results[:position], passed, *results[position:]),)
 
@@ -116,10 +108,9 @@ def _reorder_backward(original: Function, backward: GraphModule) -> GraphModule:
     tangents = [n for n in backward.graph.find_nodes(op="placeholder") if "tangents" in n.name]
     if not nodes or not tangents:
         return original(backward)
-    with backward.graph.inserting_before(nodes[0]):
-        backward.graph.call_function(_use, (tangents[0],))
+    call_before(nodes[0], _use, tangents[0])
     reordered = original(backward)
-    for node in reordered.graph.find_nodes(op="call_function", target=_use):
+    for node in calls(reordered.graph, _use):
         reordered.graph.erase_node(node)
     reordered.recompile()
     return reordered

@@ -10,8 +10,8 @@ import torch
 from torch._inductor import config
 from torch.fx import Node
 
-from ..._record import MAX_CHECKS, Layout, code
-from ..._site import Site
+from ..._report.site import Site
+from ..._runtime.layout import MAX_CHECKS, Layout, code
 
 CPP, TRITON = "cpp", "triton"
 

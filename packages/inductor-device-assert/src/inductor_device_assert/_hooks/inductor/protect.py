@@ -18,10 +18,9 @@ from torch._inductor import config, ir, lowering
 from torch._inductor.virtualized import ops
 from torch.fx import Node
 
-from ..._runtime import needs_call
-from ..._site import Site
+from ..._report.site import Site
 from .. import hazards
-from ..ops import bodies
+from ..graphs import bodies
 from .nodes import Check, Gate, elementwise
 from .plan import CPP, TRITON, Plan
 from .timeline import CPU, Timeline
@@ -151,7 +150,7 @@ class Protector:
 
     def finish(self, stop: bool) -> None:
         self._timeline.stop(BOTH if stop else [CPP], self.plan.next_code)
-        ends_call = self._graph is self.plan.root and needs_call(self.plan.layout)
+        ends_call = self._graph is self.plan.root and self.plan.layout.needs_call
         self._timeline.report(self.plan.next_code, ends_call)
 
     def _written_inputs(self, operation: Any) -> list[str]:

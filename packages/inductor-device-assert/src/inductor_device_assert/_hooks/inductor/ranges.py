@@ -17,7 +17,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from ..._conditions import packet
+from ..._capture.conditions import packet
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -84,11 +84,8 @@ class Ranges:
 
     def of(self, node: Any, depth: int = _DEPTH) -> Any:
         if not isinstance(node, Node):
-            return (
-                ValueRanges.wrap(int(node) if isinstance(node, bool) else node)
-                if node == node
-                else _ANY_FLOAT
-            )
+            is_nan = node != node
+            return _ANY_FLOAT if is_nan else ValueRanges.wrap(node + 0)  # A bool counts as an int.
         value: Any = node.meta.get("val")
         if isinstance(value, torch.SymInt):
             return bound_sympy(value.node.expr, value.node.shape_env.var_to_range)  # type: ignore[union-attr]
@@ -106,7 +103,7 @@ class Ranges:
         args: Any = node.args
         if any(user.is_impure() and user.op != "output" for user in node.users):
             return None  # It may be written to in place.
-        if op in _SUBSETS and node.target is not aten.view.dtype:
+        if op in _SUBSETS:
             return of(args[0])
         if dtype.is_floating_point:
             return _FIXED.get(op)
@@ -135,7 +132,7 @@ class Ranges:
 
 def _is_below(left: Any, right: Any) -> bool:
     """`arange(n) < n` and `i % n < n`, whatever `n` is."""
-    while packet(left) in _SUBSETS and left.target is not aten.view.dtype:
+    while packet(left) in _SUBSETS:
         left = left.args[0]
     if packet(left) is prims.iota and (left.kwargs["start"], left.kwargs["step"]) == (0, 1):
         end = left.args[0]
@@ -144,12 +141,9 @@ def _is_below(left: Any, right: Any) -> bool:
     else:
         return False
     end, limit = (x.meta["val"] if isinstance(x, Node) else x for x in (end, right))
-    is_size = all(isinstance(x, (int, torch.SymInt)) for x in (end, limit))
-    if (
-        not is_size
-        or left.meta["val"].dtype != torch.int64
-        or any(u.is_impure() for u in left.users)
-    ):
+    if not all(isinstance(x, (int, torch.SymInt)) for x in (end, limit)):
+        return False
+    if left.meta["val"].dtype != torch.int64 or any(user.is_impure() for user in left.users):
         return False
     return statically_known_true(end > 0) and statically_known_true(end <= limit)
 
@@ -162,8 +156,6 @@ def _holds_exactly(dtype: torch.dtype, number: Any) -> bool:
 def _of_dtype(dtype: torch.dtype) -> Any:
     if dtype.is_floating_point or dtype.is_complex:
         return _ANY_FLOAT
-    return (
-        ValueRanges(0, 1)
-        if dtype == torch.bool
-        else ValueRanges(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    )
+    if dtype == torch.bool:
+        return ValueRanges(0, 1)
+    return ValueRanges(torch.iinfo(dtype).min, torch.iinfo(dtype).max)

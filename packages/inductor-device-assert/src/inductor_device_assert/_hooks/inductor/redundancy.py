@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from ..._conditions import Test
+from ..._capture.conditions import Test
+from ..graphs import is_mutable
 from .ranges import Ranges
 
 
@@ -39,16 +40,16 @@ class Redundancy:
         writes = 0
         for node in self._graph.nodes:
             op: Any = node.target
-            is_op = isinstance(op, torch._ops.OpOverload)
-            is_pure = is_op and op.namespace in ("aten", "prims") and not op._schema.is_mutable
             key: Hashable = node
-            if (
-                is_pure
-                and torch.Tag.nondeterministic_seeded not in op.tags
-                and "empty" not in op.__name__
-            ):
+            if _is_repeatable(op):
                 arguments = torch.fx.map_arg((node.args, node.kwargs), lambda x: (self._values[x],))
                 key = op, repr(arguments), writes
             self._values[node], self._writes[node] = numbers.setdefault(key, len(numbers)), writes
-            is_opaque = isinstance(op, torch._ops.HigherOrderOperator)
-            writes += is_opaque or (is_op and op._schema.is_mutable)
+            writes += isinstance(op, torch._ops.HigherOrderOperator) or is_mutable(op)
+
+
+def _is_repeatable(op: Any) -> bool:
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace not in ("aten", "prims"):
+        return False
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    return not (is_mutable(op) or is_random or "empty" in op.__name__)

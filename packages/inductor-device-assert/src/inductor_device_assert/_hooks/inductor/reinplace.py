@@ -12,10 +12,10 @@ import torch
 from torch._inductor.fx_passes import post_grad
 from torch.fx import Graph, Node
 
-from ..._conditions import packet
-from ..._site import Site
-from ..hazards import arguments
+from ..._capture.conditions import packet
+from ..graphs import arguments, calls
 from ..patches import Function, Patches
+from .stamp import asserts
 
 aten = torch.ops.aten
 
@@ -27,12 +27,9 @@ def apply(patches: Patches) -> None:
 
 
 def _reinplace(original: Function, updater: Any, graph: Graph, **kwargs: Any) -> None:
-    checks: Any = graph.find_nodes(op="call_function", target=aten._assert_async.msg)
-    replaying = [node for node in checks if (site := Site.decode(node.args[1])) and site.replays]
+    replaying = [node for node, site in asserts(graph).items() if site.replays]
     readers = []
-    for write in (
-        graph.find_nodes(op="call_function", target=aten.copy_.default) if replaying else ()
-    ):
+    for write in calls(graph, aten.copy_.default) if replaying else ():
         target, value = write.args[:2]
         if target.op == "placeholder" and not _is_repeatable(target, value):
             with graph.inserting_after(max(replaying)):

@@ -3,30 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
-import sympy
 import torch
-from torch._inductor import ir, lowering
-from torch._inductor.virtualized import V, ops
 from torch.fx import GraphModule, Node
 
-from ..._conditions import (
+from ..._capture.conditions import (
     HALF,
     Test,
     elementwise_tests,
     finite_operand,
     is_single,
     logic_nodes,
-    overflow_threshold,
     packet,
 )
-from ..._site import Site
+from ..graphs import call_before, calls
 from ..ops import SHOWN
-from .nodes import elementwise, is_kind
+from . import lowerings
 from .partition import INHERIT, PASSED
-from .plan import Plan, condition_device, protector_of
+from .plan import Plan, condition_device
 from .redundancy import Redundancy
 from .stamp import asserts
 from .watch import Watches
@@ -38,15 +33,13 @@ def find_tests(gm: GraphModule) -> dict[Node, list[Test] | None]:
     """Each assert's tests, or None if it can't be split. One that can't fail is erased."""
     redundancy = Redundancy(gm.graph)
     found: dict[Node, list[Test] | None] = {}
-    for node in asserts(gm):
+    for node, site in asserts(gm.graph).items():
         condition: Any = node.args[0]
         if not is_single(condition) or condition.meta["val"].is_complex():
             found[node] = None
             continue
-        waits = _site(node).waits
-        found[node] = [
-            t for t in elementwise_tests(condition, node) if redundancy.is_needed(t, waits)
-        ]
+        tests = elementwise_tests(condition, node)
+        found[node] = [test for test in tests if redundancy.is_needed(test, site.waits)]
     for node in [node for node, tests in found.items() if tests == []]:
         del found[node]
         _erase(node)
@@ -57,32 +50,32 @@ def rewrite(gm: GraphModule, found: dict[Node, list[Test] | None], plan: Plan) -
     for node, tests in found.items():
         if tests and plan.record_on(device := condition_device(node)):
             for test in tests:
-                _insert(node, fused_assert, (device, *_operands(test), node.args[1]), node)
+                _insert(
+                    node, lowerings.fused_assert, (device, *_operands(test), node.args[1]), node
+                )
         else:
-            _insert(node, unfused_assert, node.args, node)
+            _insert(node, lowerings.unfused_assert, node.args, node)
     for node in found:
         _erase(node)
-    for node in gm.graph.find_nodes(op="call_function", target=SHOWN):
+    for node in calls(gm.graph, SHOWN):
         node.replace_all_uses_with(node.args[0])
         _erase(node)
-    for op, target in [(PASSED, passed), (INHERIT, inherit)]:
-        for node in gm.graph.find_nodes(op="call_function", target=op):
+    for op, target in [(PASSED, lowerings.passed), (INHERIT, lowerings.inherit)]:
+        for node in calls(gm.graph, op):
             node.replace_all_uses_with(_insert(node, target, node.args, node))
             _erase(node)
 
 
 def check_results(watches: Watches) -> None:
-    for value, before in watches.results:
-        device, site = value.meta["val"].device, watches.result_site(value).encode()
-        nothing = _insert(before, result_assert, (device, value, tuple(watches.kinds), site), value)
-        nothing.meta = {**value.meta, "val": None}
-        watches.carriers[value] = nothing, value
-
-
-def _site(node: Node) -> Site:
-    site = Site.decode(str(node.args[1]))
-    assert site is not None
-    return site
+    carried = set()
+    for result in watches.results:
+        value, site = result.value, watches.result_site(result).encode()
+        args = value.meta["val"].device, value, watches.kinds_of(result), site
+        check = _insert(result.before, lowerings.result_assert, args, value)
+        check.meta = {**value.meta, "val": None}
+        if value not in carried:
+            carried.add(value)
+            watches.carriers[value] = check, value
 
 
 def _operands(test: Test) -> tuple[Node, list[Node]]:
@@ -91,9 +84,9 @@ def _operands(test: Test) -> tuple[Node, list[Node]]:
     if test.comparison:
         compare, bound = test.comparison
         tensor = _insert(reader, compare, (tensor, bound), tensor, torch.bool)
-    ok = _insert(reader, truth, (tensor, test.want), tensor, torch.bool)
+    ok = _insert(reader, lowerings.truth, (tensor, test.want), tensor, torch.bool)
     _compare_as_stored(tensor)
-    return ok, [_insert(reader, copy, (value,), value) for value in test.values]
+    return ok, [_insert(reader, lowerings.copy, (value,), value) for value in test.values]
 
 
 def _compare_as_stored(condition: Any) -> None:
@@ -102,16 +95,18 @@ def _compare_as_stored(condition: Any) -> None:
     for node in logic_nodes(condition):
         source: Any = node.args[0]
         if operand := finite_operand(node):
-            node.replace_all_uses_with(_insert(node, is_finite, (operand,), node))
+            node.replace_all_uses_with(_insert(node, lowerings.is_finite, (operand,), node))
             replaced.append(node)
         elif packet(node) is aten.isnan and source.meta["val"].is_floating_point():
-            node.replace_all_uses_with(_insert(node, is_nan, (source,), node))
+            node.replace_all_uses_with(_insert(node, lowerings.is_nan, (source,), node))
             replaced.append(node)
         else:
             for operand in node.all_input_nodes:
                 is_half = getattr(operand.meta.get("val"), "dtype", None) in HALF
-                if is_half and operand.target is not as_stored:
-                    node.replace_input_with(operand, _insert(node, as_stored, (operand,), operand))
+                if is_half and operand.target is not lowerings.as_stored:
+                    node.replace_input_with(
+                        operand, _insert(node, lowerings.as_stored, (operand,), operand)
+                    )
     for node in replaced:
         _erase(node)
 
@@ -119,12 +114,11 @@ def _compare_as_stored(condition: Any) -> None:
 def _insert(
     before: Node, target: Callable[..., Any], args: Any, like: Node, dtype: Any = None
 ) -> Node:
-    with before.graph.inserting_before(before):
-        node = before.graph.call_function(target, args)
-    value = like.meta.get("val")
+    node = call_before(before, target, *args)
+    value: Any = like.meta.get("val")
     if dtype:
-        with value.fake_mode:  # type: ignore[union-attr]
-            value = torch.empty_like(value, dtype=dtype)  # type: ignore[arg-type]
+        with value.fake_mode:
+            value = torch.empty_like(value, dtype=dtype)
     node.meta = {**before.meta, "val": value}
     return node
 
@@ -137,103 +131,10 @@ def _erase(node: Node) -> None:
         operands = node.all_input_nodes
         node.graph.erase_node(node)
         for operand in operands:
-            is_op = isinstance(operand.target, torch._ops.OpOverload) or operand.target in (
-                is_finite,
-                is_nan,
+            op = operand.target
+            is_op = isinstance(op, torch._ops.OpOverload) or op in (
+                lowerings.is_finite,
+                lowerings.is_nan,
             )
             if is_op and not (operand.users or operand.is_impure()):
                 unused.append(operand)
-
-
-def _lowering(function: Any) -> Any:
-    """Inductor calls such a node's target with IR in place of tensors."""
-    function._inductor_lowering_function = True
-    return function
-
-
-@_lowering
-def truth(x: Any, want: bool) -> Any:
-    flag = lowering.to_dtype(as_stored(x) if x.get_dtype() in HALF else x, torch.bool)
-    return copy(flag) if want else elementwise(flag, torch.bool, ops.logical_not)
-
-
-@_lowering
-def copy(x: Any) -> Any:
-    """Inductor saves an unrealized value before its source changes, but not the source itself."""
-    return elementwise(x, x.get_dtype(), lambda v: v)
-
-
-@_lowering
-def is_nan(x: Any) -> Any:
-    return elementwise(x, torch.bool, lambda v: is_kind(v, "nan"))
-
-
-@_lowering
-def is_finite(x: Any) -> Any:
-    dtype = x.get_dtype()
-    limit = overflow_threshold(dtype), torch.float64 if dtype == torch.float64 else torch.float32
-    if dtype in HALF:
-        x = elementwise(x, torch.float32, lambda v: ops.to_dtype(v, torch.float32))
-    return elementwise(x, torch.bool, lambda v: ops.lt(ops.abs(v), ops.constant(*limit)))
-
-
-@_lowering
-def as_stored(x: Any) -> Any:
-    """Inside a check, `emit` makes this cast round to the dtype that it claims to start from."""
-    dtype = x.get_dtype()
-    return elementwise(
-        x, dtype, lambda v: ops.to_dtype(v, torch.float32, src_dtype=dtype, use_compute_types=False)
-    )
-
-
-@_lowering
-def fused_assert(device: torch.device, ok: Any, values: list[Any], text: str) -> None:
-    site = Site.decode(text)
-    assert site is not None
-    size = list(ok.get_size())
-    shape = tuple(int(n) if n.is_number else None for n in map(sympy.sympify, size))
-    loaders = [lowering.expand(value, size).make_loader() for value in values]
-    loaders += [
-        lambda index, n=n: ops.index_expr(n, torch.int64)
-        for n, known in zip(size, shape, strict=True)
-        if known is None
-    ]
-    is_elementwise = bool(size or values)
-    protector_of(V.graph).add_check(
-        replace(site, shape=shape if is_elementwise else None), device, ok, loaders
-    )
-
-
-@_lowering
-def result_assert(device: torch.device, x: Any, kinds: tuple[str, ...], text: str) -> None:
-    protector = protector_of(V.graph)
-    if kinds == ("nan",):
-        ok = truth(is_nan(x), False)
-    else:
-        ok = (
-            is_finite(x)
-            if "nan" in kinds
-            else truth(lowering.isinf(as_stored(x) if x.get_dtype() in HALF else x), False)
-        )
-    if protector.plan.record_on(device):
-        protector.add_check(Site.decode(text), device, ok, [])
-    else:
-        protector.add_unfused_check(
-            Site.decode(text), truth(lowering.reduce_any(truth(ok, False)), False)
-        )
-
-
-@_lowering
-def unfused_assert(condition: Any, site: str) -> None:
-    protector_of(V.graph).add_unfused_check(Site.decode(site), condition)
-
-
-@_lowering
-def passed(device: torch.device) -> Any:
-    load = protector_of(V.graph).passed(device)
-    return ir.Pointwise.create(device=device, dtype=torch.bool, inner_fn=load, ranges=[])
-
-
-@_lowering
-def inherit(flag: Any) -> None:
-    protector_of(V.graph).inherited = flag

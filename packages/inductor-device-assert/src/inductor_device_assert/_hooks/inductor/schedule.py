@@ -27,6 +27,7 @@ _READERS = (Check, Watch)
 def apply(patches: Patches) -> None:
     patches.wrap(BaseSchedulerNode, "has_side_effects", _has_side_effects)
     patches.wrap(Scheduler, "can_fuse", _can_fuse)
+    patches.wrap(Scheduler, "shared_data_after_reordering_loop", _reorder_loops)
     patches.wrap(InductorChoices, "can_fuse", _worth_fusing)
     patches.wrap(InductorChoices, "can_fuse_horizontal", _worth_fusing)
     patches.wrap(BaseSchedulerNode, "decide_inplace_update", _decide_inplace_update)
@@ -87,13 +88,16 @@ def _is_triton_template(node: Any) -> bool:
     return isinstance(node.get_template_node(), ir.TritonTemplateBuffer)
 
 
+def _reorder_loops(original: Function, scheduler: Any, first: Any, second: Any) -> int:
+    """Some versions crash on a foreach kernel that has fused, as an optimizer's with its writes."""
+    if plan_of(V.graph) and (first.is_foreach() or second.is_foreach()):
+        return -1
+    return original(scheduler, first, second)
+
+
 def _worth_fusing(original: Function, scheduler: Any, first: Any, second: Any, shared: int) -> bool:
     """Inductor overlooks shared reads if the loops are split differently, as around a view."""
-    if (
-        not shared
-        and plan_of(V.graph)
-        and (_is_only(first, _READERS) or _is_only(second, _READERS))
-    ):
+    if not shared and plan_of(V.graph) and any(_is_only(n, _READERS) for n in (first, second)):
         common = _accesses(first) & _accesses(second)
         shared = sum(access.numbytes_hint() for access in common)
     return original(scheduler, first, second, shared)
@@ -134,18 +138,22 @@ def _recompute(original: Function, node: Any, *args: Any, **kwargs: Any) -> None
 def _compute_last_usage(original: Function, scheduler: Any) -> None:
     """The scheduler calls this once its order is final."""
     if plan := plan_of(V.graph):
-        scheduler.nodes = _hoist_checks(scheduler.nodes, plan.device)
+        scheduler.nodes = _hoist_checks(scheduler.nodes, plan)
         _verify_order(scheduler.nodes, plan)
     original(scheduler)
 
 
-def _hoist_checks(nodes: list[Any], device: Any) -> list[Any]:
+def _hoist_checks(nodes: list[Any], plan: Plan) -> list[Any]:
     """Run the device's lone checks and reports as soon as they can, so the host waits least."""
     written_at: dict[str, int] = {}
     slots = {}
+    # A report shuts every gate after it. If the call may go on, nothing must be left to do.
+    may_go_on = any(site.crosses for site in plan.sites)
     for slot, node in enumerate(nodes):
-        if node.get_device() == device and _is_only(node, ORDERING):
+        if node.get_device() == plan.device and _is_only(node, ORDERING):
             slot = max((written_at.get(d.name, -1) for d in node.unmet_dependencies), default=-1)
+            if may_go_on and isinstance(node.node, Report) and node.node.ends_call:
+                slot = len(nodes)
         slots[node] = slot
         written_at.update(dict.fromkeys(node.get_buffer_names(), slot))
     return sorted(nodes, key=slots.__getitem__)

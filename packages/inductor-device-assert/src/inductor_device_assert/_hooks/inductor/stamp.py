@@ -17,13 +17,14 @@ from torch._decomp import decompositions
 from torch._inductor import compile_fx
 from torch._inductor.codegen.common import custom_backend_passes
 from torch._inductor.custom_graph_pass import CustomGraphModulePass
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
-from ..._eager import fields
+from ..._capture.selection import selected
 from ..._fingerprint import fingerprint
-from ..._selection import selected
-from ..._site import Site
-from ..ops import CHECK, FUNCTIONAL, SHOWN, STATEMENT, assert_nodes, graphs
+from ..._report.eager import fields
+from ..._report.site import Site
+from ..graphs import all_nodes, call_before, calls, graphs, name_of
+from ..ops import CHECK, FUNCTIONAL, SHOWN, STATEMENT, assert_nodes
 from ..patches import Function, Patches
 
 aten = torch.ops.aten
@@ -52,10 +53,10 @@ def apply(patches: Patches) -> None:
     patches.on_undo(lambda: custom_backend_passes.pop(_KEY))
 
 
-def asserts(gm: GraphModule) -> list[Node]:
+def asserts(graph: Graph) -> dict[Node, Site]:
     """The stamped asserts of one graph, without its subgraphs'."""
-    nodes = gm.graph.find_nodes(op="call_function", target=aten._assert_async.msg)
-    return [node for node in nodes if Site.decode(node.args[1])]
+    nodes = calls(graph, aten._assert_async.msg)
+    return {node: Site.decode(node.args[1]) for node in nodes if Site.is_encoded(node.args[1])}
 
 
 def _before_autograd(original: Function, gm: Any, *args: Any, **kwargs: Any) -> Any:
@@ -65,9 +66,8 @@ def _before_autograd(original: Function, gm: Any, *args: Any, **kwargs: Any) -> 
     # Asserts that a decomposition will add don't exist yet, but their lines must be in the key.
     implied = tuple(
         Site.from_meta(node.meta, (), waits=False).encode()
-        for module in graphs(gm)
-        for node in module.graph.nodes
-        if getattr(node.target, "__name__", "").partition(".")[0] in _asserting_ops()
+        for node in all_nodes(gm)
+        if name_of(node).partition(".")[0] in _asserting_ops()
     )
     token = _implied_sites.set(implied)
     try:
@@ -103,17 +103,14 @@ def _stamp_node(node: Node) -> bool:
         _stamp_check(node, *node.args)  # type: ignore[arg-type]
         return True
     given: Any = (*node.args, *node.kwargs.values())
-    condition = next(arg for arg in (*node.args[:1], *_keywords(node, "self", "input")))
+    condition = node.args[0] if node.args else node.kwargs.get("self", node.kwargs.get("input"))
     message = next((arg for arg in given if isinstance(arg, str)), _NO_MESSAGE)
-    if node.target is aten._assert_async.msg and Site.decode(message):
+    if node.target is aten._assert_async.msg and Site.is_encoded(message):
         return False
     value: Any = condition.meta.get("example_value") if isinstance(condition, Node) else None
     if getattr(value, "constant", None) is not None:  # Tracing would run the assert for real.
-        with node.graph.inserting_before(node):
-            true = node.graph.call_function(
-                torch.ones, ((),), {"dtype": torch.bool, "device": value.device}
-            )
-            condition = node.graph.call_function(torch.logical_and, (condition, true))
+        true = call_before(node, torch.ones, (), dtype=torch.bool, device=value.device)
+        condition = call_before(node, torch.logical_and, condition, true)
     # Export keeps no mark of a statement, but it does keep the line.
     line = (node.meta.get("stack_trace") or "").rpartition(", in ")[2].partition("\n")[2]
     exported = {"args": (message,), "waits": bool(_STATEMENT_LINE.match(line))}
@@ -121,8 +118,7 @@ def _stamp_node(node: Node) -> bool:
     if node.target in FUNCTIONAL:
         # The functional form returns a copy of its token, which this node goes on to provide.
         token = node.kwargs.get("dep_token", given[-1])
-        with node.graph.inserting_before(node):
-            check = node.graph.call_function(aten._assert_async.msg, (condition, site.encode()))
+        check = call_before(node, aten._assert_async.msg, condition, site.encode())
         check.meta = {k: v for k, v in node.meta.items() if k not in ("val", "example_value")}
         _retarget(node, aten.clone.default, (token,))
     else:
@@ -133,11 +129,8 @@ def _stamp_node(node: Node) -> bool:
 def _stamp_check(node: Node, condition: Node, values: list[Node], message: str, *rest: Any) -> None:
     key = "val" if "val" in condition.meta else "example_value"
     site = Site.from_meta(node.meta, (message,), **fields([x.meta[key] for x in values], *rest))
-    with node.graph.inserting_before(node):
-        shown = node.graph.call_function(SHOWN, (condition, values))
-        everywhere = node.graph.call_function(
-            aten._is_all_true.default if key == "val" else torch.all, (shown,)
-        )
+    shown = call_before(node, SHOWN, condition, values)
+    everywhere = call_before(node, aten._is_all_true.default if key == "val" else torch.all, shown)
     shown.meta = {**node.meta, key: condition.meta[key]}
     everywhere.meta = dict(node.meta)
     if key == "val":
@@ -145,13 +138,7 @@ def _stamp_check(node: Node, condition: Node, values: list[Node], message: str, 
     _retarget(node, aten._assert_async.msg, (everywhere, site.encode()))
 
 
-def _keywords(node: Node, *names: str) -> list[Any]:
-    return [node.kwargs[name] for name in names if name in node.kwargs]
-
-
 def _retarget(node: Node, target: Any, args: tuple[Any, ...]) -> None:
     """Replace the node. Assigning to `target` would leave `find_nodes` looking at the old one."""
-    with node.graph.inserting_before(node):
-        replacement = node.graph.call_function(target, args)
-    node.replace_all_uses_with(replacement, propagate_meta=True)
+    node.replace_all_uses_with(call_before(node, target, *args), propagate_meta=True)
     node.graph.erase_node(node)

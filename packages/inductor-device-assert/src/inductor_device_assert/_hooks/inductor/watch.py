@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from ..._conditions import packet
-from ..._origins import KINDS
-from ..._selection import Selection, selected
-from ..._site import Site, op_name
-from .results import is_float, results, unshaped
+from ..._capture.conditions import is_pointwise, packet
+from ..._capture.selection import Selection, selected
+from ..._report.site import Site, op_name
+from ..._runtime.origins import KINDS
+from .results import Result, is_float, results, unshaped
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -41,13 +41,12 @@ class Watches:
     """For each watched node, the number of its watch of each kind. `sites` describes them."""
 
     def __init__(self, gm: GraphModule, selection: Selection) -> None:
-        self.kinds = [kind for kind in KINDS if kind in selection.checks]
+        self.kinds = tuple(kind for kind in KINDS if kind in selection.checks)
         self.sites: list[Site] = []
         self.numbers: dict[Node, dict[str, int]] = {}
         nodes = list(gm.graph.nodes)
-        found = (r for node in nodes for r in results(node, lambda x: selection.covers(x.meta)))
-        self.results = list(dict.fromkeys(found))
-        """Each value that must be clean, and the node before which it must be known to be."""
+        found = results(nodes, lambda node: selection.covers(node.meta))
+        self.results = list(filter(self.kinds_of, found))
         self.carriers: dict[Node, tuple[Node, Node]] = {}
         """A pointwise op that reads all of a watched node and so can watch it, and its operand."""
         self._selection = selection
@@ -69,24 +68,36 @@ class Watches:
         selection = selected.get()
         if selection is None or _INPUTS not in gm.meta or KINDS.keys().isdisjoint(selection.checks):
             return None
-        return cls(gm, selection)
+        is_backward = gm.meta[_INPUTS][1]
+        return None if is_backward and selection.is_scaled else cls(gm, selection)
 
     def in_kernels(self) -> Iterator[tuple[Node, dict[str, int]]]:
         for node, numbers in self.numbers.items():
             if not self.sites[min(numbers.values())].parameter:
                 yield node, numbers
 
-    def result_site(self, node: Node) -> Site:
-        what = " or ".join(KINDS[kind][0] for kind in self.kinds)
-        message = f"a result holds {what}{self._phase}"
-        return Site.from_meta(node.meta, (message,), sources=tuple(sorted(self._sources[node])))
+    def kinds_of(self, result: Result) -> tuple[str, ...]:
+        """Masking with an infinity is the usual way to rule out a choice."""
+        return tuple(k for k in self.kinds if k == "nan" or result.role != "chosen from")
+
+    def result_site(self, result: Result) -> Site:
+        kinds = self.kinds_of(result)
+        what = " or ".join(KINDS[kind][0] for kind in kinds)
+        crosses = result.role == "returned" and self._selection.is_piece and not self._phase
+        return Site.from_meta(
+            result.value.meta,
+            (f"a result holds {what}{self._phase}",),
+            sources=tuple(sorted(self._sources[result.value])),
+            crosses=kinds if crosses else (),
+            inherited=bool(self._phase),
+        )
 
     def _covers(self, node: Node) -> bool:
         return node.op == "call_function" and self._selection.covers(node.meta)
 
     def _worth_watching(self, nodes: list[Node]) -> set[Node]:
         """Ops that lead to a result. Of those that one op was decomposed into, only the last."""
-        readers: dict[Node, set[Any]] = {value: {None} for value, _ in self.results}
+        readers: dict[Node, set[Any]] = {result.value: {None} for result in self.results}
         wanted = set()
         for node in reversed(nodes):
             if (later := readers.get(node)) is None or not _may_be_nan(node.meta.get("val")):
@@ -99,9 +110,8 @@ class Watches:
                 if is_float(node) and (is_outside or later != {written_as}):
                     wanted.add(node)
                 later = {written_as}
-            is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
             for operand in () if is_outside else node.all_input_nodes:
-                if is_pointwise or packet(node) is _CAST:
+                if is_pointwise(node) or packet(node) is _CAST:
                     self.carriers[unshaped(operand)] = node, operand
                 readers.setdefault(operand, set()).update(later)
         return wanted
@@ -116,9 +126,8 @@ class Watches:
             return getattr(whole.target, "is_view", False)
         if "inf" in self.kinds:
             return False
-        number: Any = (
-            node.args[1] if len(node.args) == 2 and type(node.args[1]) in (int, float) else 0
-        )
+        has_number = len(node.args) == 2 and type(node.args[1]) in (int, float)
+        number: Any = node.args[1] if has_number else 0
         is_ordinary = 1e-30 < abs(number) < 1e30
         if packet(node) is aten.pow:
             return is_ordinary and number == int(number)
@@ -136,11 +145,13 @@ class Watches:
             site = Site.from_meta(node.meta | producer.meta, (), sources=tuple(sorted(sources)))
         elif node.op == "get_attr":
             text, site = "a constant holds {}", Site(())
-        elif self._phase and "tangents" not in node.name:
-            return {}
+        elif not self._phase:
+            text = f"input {self._name(node)} holds {{}}"
+            site = Site((), inherited=position not in self._static)
+        elif "tangents" in node.name:
+            text, site = "the gradient that backward was given holds {}", Site(())
         else:
-            text = "the gradient that backward was given holds {}"
-            text, site = text if self._phase else f"input {self._name(node)} holds {{}}", Site(())
+            return {}
         is_parameter = node.op == "placeholder" and position in self._static and not self._phase
         return {
             kind: replace(
@@ -155,11 +166,10 @@ class Watches:
         description = node.meta.get("desc")
         while hasattr(description, "base"):  # A part of a DTensor, say.
             description = description.base  # type: ignore[union-attr]
-        position = getattr(description, "idx", None)
+        position: Any = getattr(description, "idx", None)
         names = self._selection.inputs
-        return (
-            f"`{names[position]}`" if position is not None and position < len(names) else node.name
-        )
+        is_known = position is not None and position < len(names)
+        return f"`{names[position]}`" if is_known else node.name
 
 
 def _may_be_nan(value: Any) -> bool:

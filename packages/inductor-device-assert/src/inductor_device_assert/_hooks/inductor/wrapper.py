@@ -78,9 +78,6 @@ def _post_compile(original: Function, compiled: Any, *args: Any, **kwargs: Any) 
     """A replayed CUDA graph runs none of the module's code, so it needs a guard of its own."""
     asserts = getattr(compiled.current_callable, "device_asserts", None)
     original(compiled, *args, **kwargs)
-    if (
-        asserts
-        and compiled.cudagraph_info
-        and not hasattr(compiled.current_callable, "device_asserts")
-    ):
+    is_guarded = hasattr(compiled.current_callable, "device_asserts")
+    if asserts and compiled.cudagraph_info and not is_guarded:
         compiled.current_callable = asserts.guard(compiled.current_callable)

@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
-from ._block import Block, current_block
-from ._device_record import Record, first_error
-from ._failure import Failure
-from ._hooks import threads
-from ._record import Layout
-from ._site import Site
+from .._hooks import threads
+from .._report.failure import Failure
+from .._report.site import Site
+from . import pieces
+from .block import Block, current_block
+from .layout import Layout
+from .mailbox import Record, first_error
 
 Call = Callable[[list[Any]], Any]
 
@@ -55,7 +56,7 @@ class Graph:
         training: bool,
         rehearsal: bool,
     ) -> None:
-        self.layout = Layout(*([s for t in ts if (s := Site.decode(t))] for ts in (sites, watches)))
+        self.layout = Layout(list(map(Site.decode, sites)), list(map(Site.decode, watches)))
         self.cpu_record = ctypes.c_int64 * self.layout.size
         self.device = None if device is None else torch.device(device)
         self.training = training
@@ -66,7 +67,7 @@ class Graph:
         self.ends_with_report = False
         self._pools: defaultdict[int, list[Record]] = defaultdict(list)
         self._parameters = {w.parameter[0] for w in self.layout.watches if w.parameter}
-        self._remembers = needs_call(self.layout)
+        self._remembers = self.layout.needs_call
 
     def fail(self, words: Sequence[int], *written: torch.Tensor, may_go_on: bool = True) -> None:
         """Raise for a CPU's record. `written` are the inputs that the call has yet to write."""
@@ -74,9 +75,13 @@ class Graph:
             return
         running, block = _thread.running, current_block()
         failure = self.layout.read(words, running and running.graph is self and running.parameters)
-        if block is None or block.group is None or not may_go_on:
-            raise failure.error()
-        block.hold(None if block.holds_error else failure.error(block.explain), written)
+        if block is not None and block.group is not None and may_go_on:
+            block.hold(None if block.holds_error else failure.error(block.explain), written)
+        elif not pieces.hold(error := failure.error()):
+            try:
+                raise error
+            finally:
+                del error  # Its traceback holds this frame, and so the call's tensors.
 
     def guard(self, call: Call) -> Call:
         """Wrap the module's entry point so that a failure comes out as eager's error."""
@@ -137,19 +142,18 @@ class Graph:
                     record.reported.synchronize()
                 if not record.posted[0]:
                     return outputs
-            error = block.take_error() if block else first_error([record])
+            error = _take_error(block, record)
         except BaseException as raised:
-            error = block.take_error() if block else first_error([record])
+            error = _take_error(block, record)
             record.clear()  # A later check may have failed without being reported.
             if error is None or not isinstance(raised, Exception):
                 raise
         finally:
             if block is None:
                 record.release()
-        if error is None or self.rehearsal:
+        if error is None or self.rehearsal or (block is None and pieces.hold(error)):
             return outputs
         del outputs  # CUDA graphs would take outputs held by the traceback for live ones.
-        running.error = None
         raise error
 
     def _take_record(self, device: torch.device, stream: int, block: Block | None) -> Record:
@@ -167,9 +171,8 @@ class Graph:
         return record
 
 
-def needs_call(layout: Layout) -> bool:
-    """Whether an error depends on which call failed. If so, the device counts those that pass."""
-    return bool(layout.watches) or any(site.arm is not None for site in layout.sites)
+def _take_error(block: Block | None, record: Record) -> BaseException | None:
+    return block.take_error() if block else first_error([record])
 
 
 def record() -> torch.Tensor:
@@ -200,7 +203,7 @@ def mark(is_last: int) -> None:
     if (record := running.record) is None or not record.words.is_cuda:
         return
     stream = threads.current_stream(running.graph.device)
-    # By Inductor, whose replays may or may not be waited for.
+    # Inductor is the one capturing, and its replays may or may not be waited for.
     is_captured = stream and threads.capturing()
     if is_captured:
         running.graph.captured, record.pool = record, None

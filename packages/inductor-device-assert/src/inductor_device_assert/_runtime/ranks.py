@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ._error import DeviceAssertionError
+from .._error import DeviceAssertionError
 
 
 def agree(error: BaseException | None, group: Any) -> BaseException | None:

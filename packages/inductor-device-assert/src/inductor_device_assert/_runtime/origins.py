@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import torch
 
-from ._site import Site
+from .._report.site import Site
 
 KINDS = {"nan": ("a NaN", torch.isnan), "inf": ("an infinity", torch.isinf)}
 
@@ -34,12 +34,11 @@ def blame(
         return result
     first = min(reached)
     site = reached[first]
-    if site.filename is None:  # An input has no line, but the op that it spoiled has.
-        reader = next(
-            (reached[n] for n in sorted(reached) if first in (reached[n].sources or ())), result
-        )
-        return replace(reader, args=site.args)
-    return site
+    inherited = site.inherited or result.inherited
+    if site.sources is None:  # An input has no line, but the op that it spoiled has.
+        readers = (reached[n] for n in sorted(reached) if first in (reached[n].sources or ()))
+        site = replace(next(readers, result), args=site.args)
+    return replace(site, crosses=result.crosses, inherited=inherited)
 
 
 def _is_flagged(watch: Site, flag: int, inputs: Mapping[int, torch.Tensor] | None) -> bool:

@@ -1,4 +1,8 @@
-"""torch's checking functions, written as the branches that they are. Dynamo traces these."""
+"""torch's checking functions, written as the branches that they are. Dynamo traces these.
+
+`default` is torch's message for a check that has none. It comes first even where it is not used,
+because Dynamo looks into a call's first argument, and a `Scalar` does not survive that.
+"""
 
 from typing import Any
 

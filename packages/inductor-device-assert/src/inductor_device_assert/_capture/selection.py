@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from ._site import module_of
+from .._report.site import module_of
 
 CHECKS = ("nan", "inf", "index", "div")
 DEFAULT = ("nan", "index", "div")
@@ -23,6 +24,18 @@ class Selection:
     """What the user calls each of the graph's inputs."""
     places: str = ""
     """A digest of where each op was written, for the caches' keys."""
+    is_piece: bool = False
+    """Whether what the graph returns only crosses a graph break."""
+    is_scaled: bool = False
+    """Whether a `GradScaler` deals with gradients that overflow."""
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = selected.set(self)
+        try:
+            yield
+        finally:
+            selected.reset(token)
 
     def covers(self, meta: Mapping[str, Any]) -> bool:
         return self.modules is None or any(matches(p, module_of(meta)) for p in self.modules)
@@ -39,9 +52,8 @@ def matches(pattern: str, path: str | None) -> bool:
 def names(option: str, given: Any, known: Iterable[str] | None = None) -> tuple[str, ...]:
     """An option's value: a name, or a collection of them."""
     items = [given] if isinstance(given, str) else given
-    if not isinstance(items, (list, tuple, set, frozenset)) or not all(
-        isinstance(i, str) for i in items
-    ):
+    is_collection = isinstance(items, (list, tuple, set, frozenset))
+    if not (is_collection and all(isinstance(item, str) for item in items)):
         raise TypeError(
             f"inductor_checked: options[{option!r}] must be a list of names, not {given!r}"
         )

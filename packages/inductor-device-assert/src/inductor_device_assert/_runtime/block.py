@@ -10,16 +10,18 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ._device_record import Record, first_error
-from ._failure import Explain
-from ._hooks import threads
-from ._ranks import agree
+from .._hooks import threads
+from .._report.failure import Explain
+from .mailbox import Record, first_error
+from .ranks import agree
 
 
 class Block:
-    def __init__(self, group: Any) -> None:
-        self.group = group
+    def __init__(self) -> None:
+        self.group: Any = None
         """With a process group, no rank may raise until all do: the others would wait for it."""
+        self.outer_groups: list[Any] = []
+        """For each `deferred()` that is open, the group from before it."""
         self.records: dict[Hashable, Record] = {}
         self.explain: Explain | None = None
         """For the compiled call in progress."""
@@ -61,24 +63,19 @@ def current_block() -> Block | None:
 
 
 @threads.untraced
-def enter_block(group: Any) -> tuple[Block | None, Any]:
-    """Start a block, or join the one that is open. Returns what `leave_block` needs of it."""
-    outer = current_block()
-    if outer is None:
+def enter_block(group: Any) -> None:
+    """Start a block, or join the one that is open."""
+    if (block := current_block()) is None:
         _watch_optimizers()
-        _set(Block(group))
-        return None, None
-    outer_group = outer.group
+        _set(block := Block())
+    block.outer_groups.append(block.group)
     if group is not None:
-        outer.group = group
-    return outer, outer_group
+        block.group = group
 
 
 @threads.untraced
-def leave_block(
-    entered: tuple[Block | None, Any], group: Any, raised: BaseException | None
-) -> None:
-    block, (outer, outer_group) = current_block(), entered
+def leave_block(group: Any, raised: BaseException | None) -> None:
+    block = current_block()
     assert block is not None
     # A failure replaces an ordinary error, which in eager would never have been reached.
     interrupted = raised is not None and not isinstance(raised, Exception)
@@ -89,10 +86,10 @@ def leave_block(
             block.group = None
         error = block.take_error(alone_if_none=raised is not None)
     finally:
-        block.group = outer_group
-        if outer is None:
+        block.group = block.outer_groups.pop()
+        if not block.outer_groups:
             _set(None)
-    if outer is None:
+    if not block.outer_groups:
         for record in block.records.values():
             record.release()
     if error and not interrupted:

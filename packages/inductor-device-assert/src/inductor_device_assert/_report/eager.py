@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import torch
 import torch.fx.traceback
 
-from ._failure import Failure
-from ._message import fill
-from ._site import LIBRARIES, Site
+from .failure import Failure
+from .message import fill
+from .site import Site, is_library
 
 
 def fields(
@@ -56,7 +56,7 @@ def check_now(
 
 
 def _caller(message: str, **fields: dict[str, str]) -> Site:
-    frames = [frame for frame in inspect.stack(0) if not frame.filename.startswith(LIBRARIES)]
+    frames = [frame for frame in inspect.stack(0) if not is_library(frame.filename)]
     owners = [frame.frame.f_locals.get("self") for frame in frames]
     modules = [owner for owner in owners if isinstance(owner, torch.nn.Module)]
     paths = {id(child): path for path, child in modules[-1].named_modules()} if modules else {}

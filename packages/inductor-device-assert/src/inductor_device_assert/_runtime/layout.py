@@ -3,7 +3,7 @@
 A failed check raises the FAILURE word to its own key, with an atomic max. A key is the check's code
 followed by the element's index, and both fall in order, so the word ends up naming the first
 element of the first check whatever order the kernels ran in. The thread that raised it last writes
-the element's VALUES, under the LOCK. After those come the flags of `_origins`.
+the element's VALUES, under the LOCK. After those come the flags of `origins`.
 
 After a GPU graph's last check, a one-block kernel *reports*: it posts the code to a mailbox in host
 memory and latches the word, or traps if the record has no mailbox.
@@ -18,9 +18,9 @@ from typing import Any
 
 import torch
 
-from ._failure import Failure
-from ._origins import blame
-from ._site import Site
+from .._report.failure import Failure
+from .._report.site import Site
+from .origins import blame
 
 FAILURE, LOCK, MAILBOX, CLOCK, CALLS, VALUES = range(6)
 POSTED_CODE, POSTED_TIME, POSTED_CALLS = range(3)
@@ -66,6 +66,11 @@ class Layout:
     @property
     def size(self) -> int:
         return self.flags + 2 * len(self.watches)
+
+    @property
+    def needs_call(self) -> bool:
+        """Whether an error depends on the call. If so, the device counts the calls that pass."""
+        return bool(self.watches) or any(site.arm is not None for site in self.sites)
 
     def read(self, words: Sequence[int], inputs: Any = None, flags: Any = None) -> Failure:
         key = words[FAILURE] & ~LATCH

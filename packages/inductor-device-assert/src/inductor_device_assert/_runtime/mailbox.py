@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from . import _record as words
-from ._failure import Explain
-from ._record import Layout
+from .._report.failure import Explain
+from .layout import CLOCK, FAILURE, MAILBOX, POSTED_CALLS, POSTED_CODE, POSTED_TIME, Layout
 
 
 @functools.cache
@@ -31,8 +30,8 @@ class Record:
         with torch.inference_mode(False):
             self._mailbox = torch.zeros(3, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
             contents = [0] * layout.size
-            contents[words.MAILBOX] = self._mailbox.data_ptr()
-            contents[words.CLOCK] = _clock(device).data_ptr()
+            contents[MAILBOX] = self._mailbox.data_ptr()
+            contents[CLOCK] = _clock(device).data_ptr()
             self.words = torch.tensor(contents, device=device)
         self.posted = (ctypes.c_int64 * 3).from_address(self._mailbox.data_ptr())
         self.traps = False
@@ -44,7 +43,7 @@ class Record:
 
     def set_traps(self, traps: bool) -> None:
         self.traps = traps
-        self.words[words.MAILBOX].fill_(0 if traps else self._mailbox.data_ptr())
+        self.words[MAILBOX].fill_(0 if traps else self._mailbox.data_ptr())
 
     def remember(self, explain: Explain | None, inputs: Any) -> None:
         """Keep what would explain this call's failure, until the device says that it passed."""
@@ -52,7 +51,7 @@ class Record:
         self._calls.append((explain, inputs))
 
     def _forget_passed(self) -> None:
-        passed = self.posted[words.POSTED_CALLS]
+        passed = self.posted[POSTED_CALLS]
         for _ in range(min(passed - self._passed, len(self._calls))):
             self._calls.popleft()
         self._passed = passed
@@ -66,9 +65,9 @@ class Record:
 
     def clear(self) -> None:
         with torch.get_device_module(self.words.device).stream(self.stream):
-            self.words[words.FAILURE].zero_()
+            self.words[FAILURE].zero_()
             self.words[self.layout.flags :].zero_()
-        self.posted[words.POSTED_CODE] = 0
+        self.posted[POSTED_CODE] = 0
         self._calls.clear()
 
     def release(self) -> None:
@@ -83,8 +82,8 @@ def first_error(records: Iterable[Record]) -> BaseException | None:
     for record in records:
         if record.words.is_cuda:
             record.stream.synchronize()
-        if record.posted[words.POSTED_CODE]:
-            failures.append((record.posted[words.POSTED_TIME], *record.take_failure()))
+        if record.posted[POSTED_CODE]:
+            failures.append((record.posted[POSTED_TIME], *record.take_failure()))
             record.clear()
     if not failures:
         return None

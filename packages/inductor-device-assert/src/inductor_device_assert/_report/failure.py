@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from ._error import DeviceAssertionError
-from ._message import fill
-from ._site import Site
+from .._error import DeviceAssertionError
+from .message import fill
+from .site import Site
 
 Explain = Callable[[int], BaseException | None]
 """Runs the code that raises in eager, by its number, and returns what it raised."""
 
-_UNEXPLAINED = "_failed_check"
+_FAILURE = "_failed_check"
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class Failure:
             plain, error = error, DeviceAssertionError(*error.args)
             error.__cause__ = plain.__cause__
             vars(error).update(vars(plain))
-        if site.arm is not None and explain is None:
-            vars(error)[_UNEXPLAINED] = self
+        if (site.arm is not None and explain is None) or site.crosses or site.inherited:
+            vars(error)[_FAILURE] = self
         self._describe(error)
         return error
 
@@ -74,5 +74,6 @@ class Failure:
             error.add_note("\n".join(f"  {line}" for line in lines if line))
 
 
-def unexplained(error: BaseException) -> Failure | None:
-    return vars(error).get(_UNEXPLAINED)
+def failure_of(error: BaseException) -> Failure | None:
+    """The failure behind an error, if a caller further out may have to decide on it."""
+    return vars(error).get(_FAILURE)

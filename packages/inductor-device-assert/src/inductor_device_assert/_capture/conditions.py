@@ -39,8 +39,9 @@ class Test(NamedTuple):
 
 
 def packet(node: Any) -> Any:
-    """The op that a node calls, whatever the overload."""
-    return getattr(getattr(node, "target", None), "overloadpacket", None)
+    """The op that a node calls, whatever the overload. `view(dtype)` is not like other views."""
+    target = getattr(node, "target", None)
+    return target if target is aten.view.dtype else getattr(target, "overloadpacket", None)
 
 
 def is_bool(node: Any) -> bool:
@@ -63,7 +64,7 @@ def elementwise_tests(node: Node, reader: Node, want: bool = True) -> Iterator[T
         yield Test(extreme.args[0], want, extreme, comparison=(node.target, args[1]))
         return
     operands: list[Any] = []
-    if op in _REDUCTIONS[want] or (op in _SAME_ELEMENTS and node.target is not aten.view.dtype):
+    if op in _REDUCTIONS[want] or op in _SAME_ELEMENTS:
         operands = [node.args[0]]
     elif op in _NOT and is_bool(node):
         operands, want = [node.args[0]], not want
@@ -86,11 +87,8 @@ def _bounded_extreme(node: Node, want: bool) -> Any:
     is_min = (op in _ABOVE) == want
     if packet(extreme) not in ((aten.min, aten.amin) if is_min else (aten.max, aten.amax)):
         return None
-    if (
-        not torch.is_tensor(value := extreme.meta["val"])
-        or len(extreme.all_input_nodes) > 1
-        or not is_single(extreme)
-    ):
+    value = extreme.meta["val"]
+    if not torch.is_tensor(value) or len(extreme.all_input_nodes) > 1 or not is_single(extreme):
         return None
     # One NaN makes `x.min() < 0` false, whatever the other elements are.
     return extreme if want or not value.is_floating_point() else None
@@ -122,13 +120,12 @@ def logic_nodes(node: Node) -> list[Node]:
     stack = [node]
     while stack:
         node = stack.pop()
-        if node not in found and is_bool(node) and _is_pointwise(node):
+        if node not in found and is_bool(node) and is_pointwise(node) and not node.is_impure():
             found[node] = None
             if not finite_operand(node):
                 stack += node.all_input_nodes
     return list(found)
 
 
-def _is_pointwise(node: Node) -> bool:
-    target: Any = node.target
-    return torch.Tag.pointwise in getattr(target, "tags", ()) and not node.is_impure()
+def is_pointwise(node: Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())

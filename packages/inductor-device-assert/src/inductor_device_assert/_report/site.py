@@ -7,15 +7,18 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
 import torch
 
-from ._message import fill
+from .message import fill
 
 _PREFIX = "site:"
-LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_FOLDERS = (torch.__path__[0] + os.sep, str(Path(__file__).parents[1]) + os.sep)
+# A saved program has the paths of the machine that exported it.
+_INSTALLED = re.compile(r"-packages[\\/](torch|inductor_device_assert)[\\/]")
 _FRAME = re.compile(r'^(?:  )?File "(.*)", line (\d+), in ', re.MULTILINE)
 _CONTAINERS = re.compile(r"^[LG]\[|\._(?:modules|parameters|buffers)\b")
 
@@ -46,12 +49,16 @@ class Site:
     """For a NaN: the watches through which it could have come."""
     parameter: tuple[int, str] | None = None
     """For a watch that the host does: the input's position, and "nan" or "inf"."""
+    crosses: tuple[str, ...] = ()
+    """For a value that crosses a graph break: which of those two it is tested for."""
+    inherited: bool = False
+    """Whether a NaN here may have come from an earlier graph."""
 
     @classmethod
     def from_meta(cls, meta: Mapping[str, Any], args: tuple[Any, ...], **fields: Any) -> Site:
         """Read the place from an FX node's metadata."""
         frames = _FRAME.findall(meta.get("stack_trace") or "")
-        outside = [frame for frame in frames if not frame[0].startswith(LIBRARIES)]
+        outside = [frame for frame in frames if not is_library(frame[0])]
         filename, lineno = (outside or frames or [(None, None)])[-1]
         annotation = {_literal(k): _literal(v) for k, v in (meta.get("custom") or {}).items()}
         return cls(
@@ -69,16 +76,20 @@ class Site:
         given = {k: v for k, v in asdict(self).items() if k == "args" or v != default[k]}
         return _PREFIX + quote(ascii(given), safe=" /:,[]")
 
+    @staticmethod
+    def is_encoded(text: str) -> bool:
+        return text.startswith(_PREFIX + quote("{'args'"))
+
     @classmethod
-    def decode(cls, text: str) -> Site | None:
-        if not text.startswith(_PREFIX + "%7B%27args%27"):
-            return None
+    def decode(cls, text: Any) -> Site:
         return cls(**ast.literal_eval(unquote(text.removeprefix(_PREFIX))))
 
     @property
     def place(self) -> str:
-        line = f"{self.filename}:{self.lineno}" if self.filename else None
-        place = " in ".join(filter(None, (line, self.module)))
+        if self.filename:
+            place = " in ".join(filter(None, (f"{self.filename}:{self.lineno}", self.module)))
+        else:
+            place = f"in module {self.module}" if self.module else ""
         return f"{place} {self.annotation}".lstrip() if self.annotation else place
 
     @property
@@ -94,6 +105,11 @@ class Site:
         """`text` for a string that Inductor pastes into Python or C++ without escaping it."""
         text = self.text.replace("\n  ", " at ").encode("ascii", "namereplace").decode()
         return re.sub(r"[^ -~]", " ", text).translate(str.maketrans("\"'\\", "``/"))
+
+
+def is_library(filename: str) -> bool:
+    """A check in torch or in this package belongs to the line that called it."""
+    return filename.startswith(_FOLDERS) or bool(_INSTALLED.search(filename))
 
 
 def builtin_base(kind: type[BaseException] | None) -> str:
