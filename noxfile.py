@@ -105,7 +105,7 @@ def bytecode(session: nox.Session) -> None:
 )
 def subset(session: nox.Session, names: tuple[str, ...]) -> None:
     """A library alone, or two without the third."""
-    install_wheels(session, f"torch=={NEWEST}.*", only=names)
+    install_wheels(session, f"torch=={NEWEST}.*", "transformers", only=names)
     own = [f"packages/{names[0]}", "-m", "not thorough"] if len(names) == 1 else []
     pytest(session, "integration_tests/test_story.py", *own)
 

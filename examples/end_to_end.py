@@ -1,4 +1,4 @@
-"""Annotate a small transformer, export it, save and load it, and compile it twice.
+"""Annotate a Llama, export it, save and load it, and compile it twice. Needs transformers.
 
 A failed assert and a numerical fault are both traced to the same block of the source.
 """
@@ -10,42 +10,41 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from torch import nn
 from torch.fx.traceback import annotate
+from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP, LlamaModel
 
 GOOD, BAD = torch.tensor([[1, 2, 3, 4]]), torch.tensor([[1, 2, 99, 4]])
+CONFIG = LlamaConfig(
+    vocab_size=100, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2
+)
 
 
-class Block(nn.Module):
-    def __init__(self, limit, width=32):
-        super().__init__()
-        self.limit = limit
-        self.qkv, self.up = nn.Linear(width, 3 * width), nn.Linear(width, 4 * width)
-        self.down = nn.Linear(4 * width, width)
-
+class CheckedMLP(LlamaMLP):
     def forward(self, x):
-        with annotate({"stage": "attention"}):
-            x = x + F.scaled_dot_product_attention(*self.qkv(x).chunk(3, -1), is_causal=True)
         with annotate({"stage": "mlp"}):
-            h = F.gelu(self.up(x))
-            assert h.le(self.limit).all(), "activation too large"
-            return x + self.down(h)
+            h = F.silu(self.gate_proj(x)) * self.up_proj(x)
+            assert h.abs().le(150).all(), "activation too large"
+            return self.down_proj(h)
 
 
-class Transformer(nn.Module):
+class Encoder(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.embed = nn.Embedding(100, 32)
-        self.embed.weight.data[99] *= 1000
-        self.blocks = nn.Sequential(Block(limit=1e6), Block(limit=50))
+        self.llama = LlamaModel(CONFIG)
+        for layer in self.llama.layers:
+            layer.mlp = CheckedMLP(CONFIG)
+            layer.mlp.down_proj.weight.data *= 0.01
+        # One unit of the last layer answers far too strongly to token 99.
+        direction = F.normalize(self.llama.embed_tokens.weight.data[99], dim=0)
+        layer.mlp.gate_proj.weight.data[0] = layer.mlp.up_proj.weight.data[0] = 3 * direction
 
     def forward(self, ids):
-        return self.blocks(self.embed(ids))
+        return self.llama(ids, use_cache=False).last_hidden_state
 
 
 def export_save_and_load(folder):
     torch.manual_seed(0)
-    program = torch.export.export(Transformer().eval(), (GOOD,), strict=True)
+    program = torch.export.export(Encoder().eval(), (GOOD,), strict=True)
     torch.export.save(program, folder / "model.pt2")
     return torch.export.load(folder / "model.pt2")
 
@@ -73,8 +72,8 @@ def compare_with_a_faulty_rewrite(program):
     from debug_handle_match import compare
 
     candidate = copy.deepcopy(program)
-    gelu = candidate.graph.find_nodes(op="call_function", target=torch.ops.aten.gelu.default)[1]
-    gelu.target = torch.ops.aten.silu.default
+    silu = candidate.graph.find_nodes(op="call_function", target=torch.ops.aten.silu.default)[1]
+    silu.target = torch.ops.aten.gelu.default
     candidate.graph_module.recompile()
     return compare(program, (GOOD,), candidate, backend="inductor")
 

@@ -110,3 +110,10 @@ def test_the_training_example_skips_both_bad_batches():
         "batch 4: skipped, label out of range (line 13)",
         "weights are finite: True",
     ], lines
+
+
+def test_a_demo_that_cannot_go_on_says_so_without_a_traceback():
+    off = os.environ | {"INDUCTOR_DEVICE_ASSERT": "0", "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run([COMMAND, "demo"], env=off, capture_output=True, text=True)
+    assert done.returncode == 1 and "assert-suite doctor" in done.stderr, done.stderr
+    assert "Traceback" not in done.stderr

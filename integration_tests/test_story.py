@@ -32,15 +32,15 @@ def program(story, tmp_path_factory):
 
 
 def place(text):
-    """In the second block, the line that holds the text."""
+    """In the second layer, the line that holds the text."""
     lines = EXAMPLE.read_text().splitlines()
     line = 1 + next(number for number, line in enumerate(lines) if text in line)
-    return str(EXAMPLE), line, "blocks.1", {"stage": "mlp"}
+    return str(EXAMPLE), line, "llama.layers.1.mlp", {"stage": "mlp"}
 
 
 def test_the_saved_program_is_plain_aten_and_keeps_its_asserts(story, program):
     ops = [node.target for node in program.graph.nodes if node.op == "call_function"]
-    assert {getattr(op, "namespace", "aten") for op in ops} == {"aten"}
+    assert {getattr(op, "namespace", "aten") for op in ops} <= {"aten", "higher_order"}
     program.module()(story["GOOD"])
     with pytest.raises(RuntimeError, match="activation too large"):
         program.module()(story["BAD"])
@@ -71,4 +71,4 @@ def test_aot_inductor_names_the_origin(story, program, tmp_path):
 @needs("debug_handle_match")
 def test_compare_blames_a_planted_fault_with_its_origin(story, program):
     (row,) = story["compare_with_a_faulty_rewrite"](program).culprits
-    assert (row.place.filename, row.place.lineno, row.module, row.annotation) == place("F.gelu(")
+    assert (row.place.filename, row.place.lineno, row.module, row.annotation) == place("F.silu(")

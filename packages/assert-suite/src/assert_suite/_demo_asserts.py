@@ -47,7 +47,7 @@ def run() -> None:
     except AssertionError as error:
         print("".join(traceback.format_exception_only(error)), end="")
     else:
-        raise SystemExit("The assert did not fire. Is Python running with -O?")
+        raise RuntimeError("the assert did not fire")
     intact = all(buffer.isfinite().all() for buffer in model.buffers())
     print(f"BatchNorm's running statistics are still finite: {intact}")
 

@@ -12,24 +12,17 @@ from operator import attrgetter
 Rows = list[tuple[str, bool, str]]
 """A name, whether all is well, and the details."""
 
-_VARIABLES = {
-    ("TORCHDYNAMO_DISABLE", "1"): "nothing is compiled, so inductor_checked checks nothing",
-    ("TORCH_COMPILE_DISABLE", "1"): "nothing is compiled, so inductor_checked checks nothing",
+_SWITCHES = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")
+_WEAK_IF_ON = {
+    "_dynamo.config.suppress_errors": "code that fails to compile runs without inductor_checked",
+    "_inductor.config.cpp.enable_unsafe_math_opt_flag": "C++ may reorder what a check tests",
+    "_dynamo.config.do_not_emit_runtime_asserts": "torch._check on a size is dropped",
 }
-_CONFIGS = {
-    (
-        "_dynamo.config.suppress_errors",
-        True,
-    ): "code that fails to compile runs without inductor_checked",
-    ("_dynamo.config.rewrite_assert_with_torch_assert", False): "every assert breaks the graph",
-    ("_dynamo.config.do_not_emit_runtime_asserts", True): "torch._check on a size is dropped",
-    ("_inductor.config.scalar_asserts", False): "torch._check on a size is dropped",
-    ("_inductor.config.size_asserts", False): "a custom op's wrong strides go unnoticed",
-    ("_inductor.config.assert_indirect_indexing", False): "plain Inductor reads out of bounds",
-    (
-        "_inductor.config.cpp.enable_unsafe_math_opt_flag",
-        True,
-    ): "C++ may reorder what a check tests",
+_WEAK_IF_OFF = {
+    "_dynamo.config.rewrite_assert_with_torch_assert": "every assert breaks the graph",
+    "_inductor.config.scalar_asserts": "torch._check on a size is dropped",
+    "_inductor.config.size_asserts": "a custom op's wrong strides go unnoticed",
+    "_inductor.config.assert_indirect_indexing": "plain Inductor reads out of bounds",
 }
 
 
@@ -37,7 +30,11 @@ def run(examination: Callable[[], Rows]) -> Rows:
     try:
         return examination()
     except Exception as error:
-        return [("", False, f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")]
+        return [("", False, summary(error))]
+
+
+def summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
 def hooks() -> Rows:
@@ -47,38 +44,35 @@ def hooks() -> Rows:
     import fx_meta_propagate
     import inductor_device_assert
 
+    def off(*variables: str) -> list[str]:
+        return [f"{name}=0" for name in variables if os.environ.get(name) == "0"]
+
+    not_loaded = off("TORCH_DEVICE_BACKEND_AUTOLOAD")
     states = inductor_device_assert.status()
-    reasons = sorted(set(states.values()) - {"active"})
-    said = [str(w.message) for w in caught if str(w.message).startswith("fx-meta-propagate")]
-    switches = ("FX_META_PROPAGATE", "TORCH_DEVICE_BACKEND_AUTOLOAD")
-    said += [f"{name}=0" for name in switches if os.environ.get(name) == "0"]
-    if os.environ.get(switches[1]) == "0":
-        reasons = [f"{switches[1]}=0"]
-    is_on = fx_meta_propagate.is_installed()
-    return [
-        (
-            "inductor-device-assert",
-            not reasons,
-            "; ".join(reasons) or f"active: {', '.join(states)}",
-        ),
-        (
-            "fx-meta-propagate",
-            is_on,
-            "active" if is_on else "; ".join(said) or "not loaded by torch",
-        ),
-    ]
+    if reasons := sorted(set(states.values()) - {"active"}):
+        first = False, "; ".join(not_loaded or reasons)
+    else:
+        first = True, f"active: {', '.join(states)}"
+    if fx_meta_propagate.is_installed():
+        second = True, "active"
+    else:
+        said = [str(w.message) for w in caught if str(w.message).startswith("fx-meta-propagate")]
+        second = False, "; ".join(said + not_loaded + off("FX_META_PROPAGATE")) or "not loaded"
+    return [("inductor-device-assert", *first), ("fx-meta-propagate", *second)]
 
 
 def settings() -> Rows:
     import torch._inductor.config
 
-    rows = [("python -O", False, "Python removes every assert statement")] * bool(
-        sys.flags.optimize
-    )
-    for (name, value), effect in _VARIABLES.items():
-        rows += [(f"{name}={value}", False, effect)] * (os.environ.get(name) == value)
-    for (path, setting), effect in _CONFIGS.items():
-        rows += [(f"torch.{path}={setting}", False, effect)] * (attrgetter(path)(torch) == setting)
+    weak = {"python -O": "Python removes every assert statement"} if sys.flags.optimize else {}
+    for name in _SWITCHES:
+        if os.environ.get(name) == "1":
+            weak[f"{name}=1"] = "nothing is compiled, so inductor_checked checks nothing"
+    for value, table in ((True, _WEAK_IF_ON), (False, _WEAK_IF_OFF)):
+        for path, effect in table.items():
+            if attrgetter(path)(torch) == value:
+                weak[f"torch.{path}={value}"] = effect
+    rows = [(name, False, effect) for name, effect in weak.items()]
     return rows or [("", True, "none weakens a check")]
 
 
@@ -92,7 +86,7 @@ def asserts() -> Rows:
         weight.sub_(gradient)
 
     rows = []
-    for device in ["cpu", *["cuda"] * torch.cuda.is_available()]:
+    for device in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
         weight, bad, index = torch.ones(99, device=device), torch.ones(99, device=device), None
         bad[70] = torch.nan
         try:

@@ -1,11 +1,13 @@
 """The `fx-meta-propagate` command."""
 
 import argparse
+import contextlib
 import logging
 import sys
 import warnings
 import zipfile
 from collections.abc import Sequence
+from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from ._table import printable
@@ -19,10 +21,16 @@ class _Unreadable(Exception):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="fx-meta-propagate")
+    parser = argparse.ArgumentParser(
+        prog="fx-meta-propagate",
+        description="Find the nodes of an exported program that have lost their source line.",
+    )
+    parser.add_argument("--version", action="version", version=version("fx-meta-propagate"))
+    summary = "print coverage by module, and the nodes with no origin"
     command = parser.add_subparsers(required=True, dest="command").add_parser(
         "audit",
-        help="print coverage by module, and the nodes with no origin",
+        help=summary,
+        description=summary,
         epilog="Exits with 1 if a node has no origin, and with 2 if the file can't be read."
         " Loading a program can run code, so audit only files that you trust.",
     )
@@ -37,7 +45,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     from ._audit import audit
 
     report = audit(program)
-    print(report)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    with contextlib.suppress(BrokenPipeError):  # the reader, such as `head`, has had enough
+        print(report, flush=True)
     return 1 if report else 0
 
 

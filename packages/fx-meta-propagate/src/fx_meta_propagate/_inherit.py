@@ -131,6 +131,5 @@ def _fill_from_first(node: Node, neighbours: Iterable[Node], withheld: Collectio
 
 def place_like(node: Node, neighbour: Node, withheld: Collection[str] = ()) -> None:
     # A registered key is a fact about one node, which a mere neighbour doesn't share.
-    fill(
-        node, {key: neighbour.meta[key] for key in _keys.PLACE if neighbour.meta.get(key)}, withheld
-    )
+    place = {key: neighbour.meta[key] for key in _keys.PLACE if neighbour.meta.get(key)}
+    fill(node, place, withheld)

@@ -173,9 +173,9 @@ def _run_inductor_pass(graph: Any, run: Callable[[], Any]) -> Any:
 
 
 def match_patterns(original: Original, self: Any, gm: GraphModule | Graph) -> int:
-    return (
-        _run_inductor_pass(gm, lambda: original(self, gm)) if self.patterns else original(self, gm)
-    )
+    if not self.patterns:
+        return original(self, gm)
+    return _run_inductor_pass(gm, lambda: original(self, gm))
 
 
 def inductor_pass(original: Original, self: Any, /, *args: Any, **kwargs: Any) -> Any:
