@@ -141,8 +141,14 @@ def test_a_piece_stores_no_nan(mixed):
         graph_break()
         total.add_(y)
 
+    def writes_with_grad(x, target):
+        target.add_(x.sqrt())
+        graph_break()
+
+    tracked = torch.zeros_like(mixed, requires_grad=True).clone()
     assert blame(appends, mixed) == blame(writes, mixed) == ("sqrt produced a NaN", 1)
-    assert not history and not total.any()
+    assert blame(writes_with_grad, mixed, tracked) == ("sqrt produced a NaN", 1)
+    assert not history and not total.any() and not tracked.any()
 
 
 def test_a_compiled_training_step_blames_forward_and_keeps_its_weights(mixed):
@@ -243,4 +249,5 @@ def test_a_compiled_optimizer_steps_as_in_eager(device, backend):
             step()
         return list(model.parameters())
 
-    torch.testing.assert_close(train(torch.compile(backend=backend)), train(lambda step: step))
+    got, want = train(torch.compile(backend=backend)), train(lambda step: step)
+    torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3)

@@ -146,6 +146,12 @@ def test_the_overflow_threshold_is_where_rounding_overflows(dtype):
     assert threshold.nextafter(torch.tensor(0.0)).to(dtype).isfinite()
 
 
+def test_a_program_from_another_machine_names_the_users_line():
+    frames = ["/home/model.py", "C:\\env\\site-packages\\torch\\nn\\functional.py"]
+    trace = "".join(f'  File "{file}", line 7, in forward\n' for file in frames)
+    assert Site.from_meta({"stack_trace": trace}, ()).filename == "/home/model.py"
+
+
 def test_any_site_survives_as_inert_text():
     rng = random.Random(0)
     for _ in range(300):

@@ -22,7 +22,7 @@ STEPS = [
     "{v}.sum(1, keepdim=True) / 9",
     "{v}.sum((0, 1), keepdim=True).sin()",
     "{v}.mean(1, keepdim=True)",
-    "{v}.amax(0, keepdim=True)",
+    "{v}.detach().amax(0, keepdim=True)",
     "({v} + x).var(1, keepdim=True)",
     "{v}.softmax(1)",
     "({v} + x).log_softmax(0)",
@@ -32,15 +32,20 @@ STEPS = [
     "{v}.T.contiguous().T",
     "{v}.roll(1, 1)",
     "torch.cat([{v}[:, 1:], {v}[:, :1] * 2], 1)",
-    "F.pad({v}, (1, 0))[:, :-1]",
+    "F.pad({v} + x, (1, 0))[:, :-1]",
     "({v} + x)[i]",
+    "({v} + x).sort(1).values",
+    "({v} + x).flatten().flip(0).view(x.shape)",
+    "({v} + x)[:, None].expand(-1, 3, -1).transpose(0, 2).sin().mean(1).T",
+    "x.index_add(0, i, {v} + x)",
 ]
 CHECKS = [
     "assert {v}.isfinite().all(), '{n}'",
     "assert not {v}.isnan().any(), '{n}'",
     "assert {v}.abs().max() < 1e9, '{n}'",
     "assert {v}.sum().isfinite(), '{n}'",
-    "check({v} < 1e9, '{n}', v={v}, u={v} + 1)",
+    "check({v} < 1e9, '{n}', v={v})",
+    "check(({v} + x < 1e9).T, '{n}', row=i, column=torch.arange(len(w), device=i.device)[:, None])",
 ]
 SHAPES = [(2, 3), (5, 19), (3, 2500), (1300, 7)]
 
@@ -61,7 +66,7 @@ def random_program(rng, with_checks):
 
 
 def outcome(function, x, y, w, i, trains):
-    """The error's message, or else the results, the state and the gradient."""
+    """The error as text, or else the results, the state and the gradient."""
     x, state = x.clone().requires_grad_(trains), torch.zeros_like(x)
     try:
         results = function(x, y, w, i, state)
@@ -69,7 +74,8 @@ def outcome(function, x, y, w, i, trains):
         if total.requires_grad:
             total.backward()
     except AssertionError as error:
-        return str(error)
+        is_check = getattr(error, "values", None)  # In eager, only `check` has these.
+        return f"{error} {error.index} {error.values}" if is_check else str(error)
     return *(t.detach() for t in (*results, state)), *([] if x.grad is None else [x.grad])
 
 
@@ -85,8 +91,11 @@ def test_checks_change_no_result_and_miss_no_nan(device, backend, seed):
         scope["program"], backend=backend, fullgraph=True, dynamic=rng.random() < 0.25
     )
     dtype, close = rng.choice([(torch.float32, 2e-2), (torch.float64, 1e-6)])
+    explain = f"{source}\n{rows} by {columns}, {dtype}: {{}}".format
     x, y = (torch.randn(rows, columns, device=device, dtype=dtype) for _ in "xy")
     w = torch.randn(columns, columns, device=device, dtype=dtype) / columns
+    if rng.random() < 0.3:
+        y = y.T.contiguous().T
     i = torch.randperm(rows, device=device)
     spoiled = y.clone()
     spoiled[rng.randrange(rows), rng.randrange(columns)] = torch.nan
@@ -98,7 +107,7 @@ def test_checks_change_no_result_and_miss_no_nan(device, backend, seed):
             assert got == want, source
         else:
             torch.testing.assert_close(
-                got, want, equal_nan=True, rtol=close, atol=close, msg=source
+                got, want, equal_nan=True, rtol=close, atol=close, msg=explain
             )
 
 
@@ -111,3 +120,17 @@ def test_a_checked_sum_does_not_overwrite_what_is_computed_from_it(device):
     few, many = torch.ones(3, device=device), torch.ones(18, device=device)
     assert torch.compile(program)(few, many) == 21
     assert torch.compile(program, backend="inductor_checked")(few, many) == 21
+
+
+def test_a_shown_scalar_can_be_used_again_in_its_kernel(device):
+    def program(x):
+        spread = x.var(1, keepdim=True)
+        total = spread.sum((0, 1), keepdim=True).sin()
+        check(total < 2, "got {total}, not {other}", total=total, other=total + 1)
+        assert not (total * 2).isnan().any(), "NaN"
+        return spread.mean(1, keepdim=True)
+
+    compiled, x = torch.compile(program, dynamic=True), torch.randn(3, 2500, device=device)
+    torch.testing.assert_close(compiled(x), program(x))
+    with pytest.raises(AssertionError, match="got nan, not nan"):
+        compiled(x * torch.nan)

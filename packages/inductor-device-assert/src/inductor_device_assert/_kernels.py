@@ -15,6 +15,7 @@ POSTED_CALLS = tl.constexpr(layout.POSTED_CALLS)
 INDEX_BITS = tl.constexpr(layout.INDEX_BITS)
 LAST_INDEX = tl.constexpr(layout.LAST_INDEX)
 LATCH = tl.constexpr(layout.LATCH)
+LEAST = tl.constexpr(-(1 << 63))
 
 
 @triton.jit
@@ -89,8 +90,9 @@ def fail(
                     value, is_first = tl.broadcast(values[slot], bad & (index == first))
                     if value.dtype.is_floating():
                         value = value.to(tl.float64).to(tl.int64, bitcast=True)
-                    word = record + VALUES + slot + tl.zeros(value.shape, tl.int32)
-                    tl.store(word, value.to(tl.int64), mask=is_first)
+                    # A masked store would change the value's layout, which crashes some compilers.
+                    word = tl.max(tl.where(is_first, value.to(tl.int64), LEAST))
+                    tl.store(record + VALUES + slot, word)
             tl.debug_barrier()
             tl.atomic_xchg(record + LOCK, 0)
 

@@ -6,6 +6,7 @@ import functools
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch._dynamo import eval_frame
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -51,6 +52,10 @@ def _stores_floats(output: Any) -> bool:
         if changed.source is not None:
             attributes = effects.store_attr_mutations.get(changed, {})
             VariableTracker.visit(stored.append, [changed, attributes])
-    inputs = {id(n.meta.get("example_value")) for n in output.graph.find_nodes(op="placeholder")}
+    inputs = [node.meta.get("example_value") for node in output.graph.find_nodes(op="placeholder")]
+    # Autograd has the graph return such an input's new value, and writes it afterwards.
+    if any(torch.is_tensor(x) and x.requires_grad and x._version for x in inputs):
+        return True
+    known = set(map(id, inputs))
     tensors = (example(x) for x in stored if x.is_realized() and x.is_tensor() and not x.source)
-    return any(tensor.is_floating_point() and id(tensor) not in inputs for tensor in tensors)
+    return any(tensor.is_floating_point() and id(tensor) not in known for tensor in tensors)

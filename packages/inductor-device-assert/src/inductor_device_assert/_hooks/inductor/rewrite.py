@@ -19,7 +19,18 @@ from ..._capture.conditions import (
 )
 from ..graphs import call_before, calls
 from ..ops import SHOWN
-from . import lowerings
+from .lowerings import (
+    as_stored,
+    copy,
+    fused_assert,
+    inherit,
+    is_finite,
+    is_nan,
+    passed,
+    result_assert,
+    truth,
+    unfused_assert,
+)
 from .partition import INHERIT, PASSED
 from .plan import Plan, condition_device
 from .redundancy import Redundancy
@@ -50,17 +61,15 @@ def rewrite(gm: GraphModule, found: dict[Node, list[Test] | None], plan: Plan) -
     for node, tests in found.items():
         if tests and plan.record_on(device := condition_device(node)):
             for test in tests:
-                _insert(
-                    node, lowerings.fused_assert, (device, *_operands(test), node.args[1]), node
-                )
+                _insert(node, fused_assert, (device, *_operands(test), node.args[1]), node)
         else:
-            _insert(node, lowerings.unfused_assert, node.args, node)
+            _insert(node, unfused_assert, node.args, node)
     for node in found:
         _erase(node)
     for node in calls(gm.graph, SHOWN):
         node.replace_all_uses_with(node.args[0])
         _erase(node)
-    for op, target in [(PASSED, lowerings.passed), (INHERIT, lowerings.inherit)]:
+    for op, target in [(PASSED, passed), (INHERIT, inherit)]:
         for node in calls(gm.graph, op):
             node.replace_all_uses_with(_insert(node, target, node.args, node))
             _erase(node)
@@ -71,7 +80,7 @@ def check_results(watches: Watches) -> None:
     for result in watches.results:
         value, site = result.value, watches.result_site(result).encode()
         args = value.meta["val"].device, value, watches.kinds_of(result), site
-        check = _insert(result.before, lowerings.result_assert, args, value)
+        check = _insert(result.before, result_assert, args, value)
         check.meta = {**value.meta, "val": None}
         if value not in carried:
             carried.add(value)
@@ -84,9 +93,9 @@ def _operands(test: Test) -> tuple[Node, list[Node]]:
     if test.comparison:
         compare, bound = test.comparison
         tensor = _insert(reader, compare, (tensor, bound), tensor, torch.bool)
-    ok = _insert(reader, lowerings.truth, (tensor, test.want), tensor, torch.bool)
+    ok = _insert(reader, truth, (tensor, test.want), tensor, torch.bool)
     _compare_as_stored(tensor)
-    return ok, [_insert(reader, lowerings.copy, (value,), value) for value in test.values]
+    return ok, [_insert(reader, copy, (value,), value) for value in test.values]
 
 
 def _compare_as_stored(condition: Any) -> None:
@@ -95,18 +104,16 @@ def _compare_as_stored(condition: Any) -> None:
     for node in logic_nodes(condition):
         source: Any = node.args[0]
         if operand := finite_operand(node):
-            node.replace_all_uses_with(_insert(node, lowerings.is_finite, (operand,), node))
+            node.replace_all_uses_with(_insert(node, is_finite, (operand,), node))
             replaced.append(node)
         elif packet(node) is aten.isnan and source.meta["val"].is_floating_point():
-            node.replace_all_uses_with(_insert(node, lowerings.is_nan, (source,), node))
+            node.replace_all_uses_with(_insert(node, is_nan, (source,), node))
             replaced.append(node)
         else:
             for operand in node.all_input_nodes:
                 is_half = getattr(operand.meta.get("val"), "dtype", None) in HALF
-                if is_half and operand.target is not lowerings.as_stored:
-                    node.replace_input_with(
-                        operand, _insert(node, lowerings.as_stored, (operand,), operand)
-                    )
+                if is_half and operand.target is not as_stored:
+                    node.replace_input_with(operand, _insert(node, as_stored, (operand,), operand))
     for node in replaced:
         _erase(node)
 
@@ -132,9 +139,6 @@ def _erase(node: Node) -> None:
         node.graph.erase_node(node)
         for operand in operands:
             op = operand.target
-            is_op = isinstance(op, torch._ops.OpOverload) or op in (
-                lowerings.is_finite,
-                lowerings.is_nan,
-            )
+            is_op = isinstance(op, torch._ops.OpOverload) or op in (is_finite, is_nan)
             if is_op and not (operand.users or operand.is_impure()):
                 unused.append(operand)

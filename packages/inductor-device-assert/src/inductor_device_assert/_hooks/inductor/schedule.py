@@ -77,6 +77,9 @@ def _may_share_kernel(first: Any, second: Any) -> bool:
     if first.is_foreach() or second.is_foreach():
         # Tuning reruns these in place, and doesn't know to give them a scratch record.
         return not (_holds(first, _READERS) or _holds(second, _READERS))
+    are_reductions = first.is_reduction() and second.is_reduction()
+    if are_reductions and first.is_split_scan() != second.is_split_scan():
+        return False  # Some versions refuse this only in their log, and then crash.
     if second.is_template():  # A prologue sees each element many times, padding included.
         return not _uses_record(first)
     if first.is_extern() or (first.is_template() and not _is_triton_template(first)):
