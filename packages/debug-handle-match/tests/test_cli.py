@@ -45,13 +45,16 @@ def test_a_fault_exits_with_1_and_is_saved(files, capsys):
 
 def test_bad_input_exits_with_2_and_one_line(files, capsys):
     model = Path("model.pt2").read_bytes()
+    Path("loop").symlink_to("loop")
     for line, message in {
         "compare missing.pt2": "No such file",
         "compare .": "Is a directory",
         "compare empty": "not written by torch.export.save",
         "compare cut.pt2": "truncated",
         "compare inputs.pt": "not written by torch.export.save",
-        "compare model.pt2 --inputs empty": "does not hold inputs",
+        "compare model.pt2 --inputs empty": "empty ",
+        "compare loop": "symbolic links",
+        f"compare model.pt2 --json {'x' * 300}": "name too long",
         "compare model.pt2 --inputs misfit.pt": "inputs don't fit",
         "compare model.pt2 --rtol -1": "rtol must be",
         "compare model.pt2 --json nowhere/r.json": "folder does not exist",
@@ -66,7 +69,11 @@ def test_bad_input_exits_with_2_and_one_line(files, capsys):
     assert Path("model.pt2").read_bytes() == model
 
 
-@pytest.mark.parametrize("line", ["", "compare", "compare m.pt2 --memory-budget lots"])
+@pytest.mark.parametrize(
+    "line",
+    ["", "compare", "compare m.pt2 --memory-budget lots", f"compare m --memory-budget {9**400}"],
+    ids=range(4),
+)
 def test_bad_arguments_get_the_usage(line, capsys):
     with pytest.raises(SystemExit, match="2"):
         run(line)

@@ -1,4 +1,10 @@
+import os
+import subprocess
+import sys
 import zipfile
+from collections import OrderedDict
+from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 import torch
@@ -93,6 +99,26 @@ def damaged(program, file):
             target.writestr(name, b"{" if name.endswith("model.json") else source.read(name))
 
 
+def misnamed(program, file):
+    torch.export.save(program, file)
+    file.write_bytes(file.read_bytes().replace(b"model.json", b"m\xffdel.json"))
+
+
+def with_unknown_op(program, file):
+    torch.export.save(program, file)
+    file.write_bytes(file.read_bytes().replace(b"aten.linear", b"acme.linear"))
+
+
+def test_a_closed_pipe_and_an_ascii_terminal_are_no_error(tmp_path):
+    layers = torch.nn.Sequential(OrderedDict((f"été{n}", torch.nn.ReLU()) for n in range(2)))
+    torch.export.save(torch.export.export(layers, (torch.ones(1),)), tmp_path / "model.pt2")
+    command = [Path(sys.executable).with_name("fx-meta-propagate"), "audit", tmp_path / "model.pt2"]
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    with subprocess.Popen(command, stdout=PIPE, stderr=PIPE, env=ascii_only) as process:
+        process.stdout.close()
+        assert b"Traceback" not in process.stderr.read()
+
+
 @pytest.mark.parametrize(
     ("write", "reason"),
     [
@@ -102,6 +128,8 @@ def damaged(program, file):
         (lambda program, file: torch.save({}, file), "holds no program"),
         (truncated, "truncated or damaged"),
         (damaged, "can't load it"),
+        (misnamed, "truncated or damaged"),
+        (with_unknown_op, "acme.linear"),
     ],
 )
 def test_unreadable_file_gets_one_line(write, reason, program, tmp_path, capfd):

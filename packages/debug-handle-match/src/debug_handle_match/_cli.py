@@ -3,6 +3,8 @@
 import argparse
 import contextlib
 import logging
+import os
+import pickle
 import re
 import sys
 import warnings
@@ -154,8 +156,10 @@ def _dump(options: argparse.Namespace) -> Report:
 
 
 def _show(options: argparse.Namespace) -> Report:
-    with blaming(f"{options.report} can't be read"):
+    try:
         return Report.from_json(options.report.read_bytes())
+    except (OSError, InputError) as error:
+        raise InputError(f"{options.report}: {error}") from error
 
 
 def _program(path: Path) -> ExportedProgram:
@@ -173,25 +177,28 @@ def _program(path: Path) -> ExportedProgram:
 def _inputs(path: Path | None) -> tuple[Any, Any]:
     if path is None:
         return None, None
-    with blaming(f"{path} does not hold inputs written by torch.save"):
-        inputs = torch.load(path, weights_only=True)
+    with blaming(f"{path} can't be read"), path.open("rb") as file:
+        try:
+            inputs = torch.load(file, weights_only=True)
+        except pickle.UnpicklingError:  # Its text recommends an option that this command lacks.
+            raise InputError(f"{path} does not hold plain tensors written by torch.save") from None
     return ((), inputs) if isinstance(inputs, dict) else (inputs, None)
 
 
 def _check_destinations(options: argparse.Namespace) -> None:
     """Fail before the long run rather than after it, and never write over an input."""
-    files = [value.resolve() for value in vars(options).values() if isinstance(value, Path)]
+    files = [os.path.realpath(x) for x in vars(options).values() if isinstance(x, Path)]
     for path in filter(None, (options.json, options.html)):
-        if files.count(path.resolve()) > 1:
+        if files.count(os.path.realpath(path)) > 1:
             raise InputError(f"{path} is named twice, and would be written over")
-        if path.is_dir() or not path.parent.is_dir():
+        if os.path.isdir(path) or not os.path.isdir(path.parent):
             raise InputError(
                 f"{path} can't be written: it is a folder, or its folder does not exist"
             )
 
 
 def _size(text: str) -> int:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) *([KMGT]?)(?:I?B)?", text.strip().upper())
+    found = re.fullmatch(r"(\d{1,30}(?:\.\d+)?) *([KMGT]?)(?:I?B)?", text.strip().upper())
     if not found:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500M or 2G")
     return int(float(found[1]) * 1024 ** ["", *"KMGT"].index(found[2]))

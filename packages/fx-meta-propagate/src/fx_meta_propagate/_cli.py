@@ -2,13 +2,14 @@
 
 import argparse
 import contextlib
-import logging
+import logging.handlers
 import sys
 import warnings
 import zipfile
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import TYPE_CHECKING
+from unittest import mock
 
 from ._table import printable
 
@@ -55,19 +56,23 @@ def _load(path: str) -> "ExportedProgram":
     _check_archive(path)
     import torch
 
-    # torch logs a traceback, tries an older format, and then raises an error about that one.
-    logging.disable(logging.CRITICAL)
+    # torch logs why it failed, tries an older format, and then raises an error about that one.
+    logged = logging.handlers.BufferingHandler(capacity=100)
+    logger = logging.getLogger("torch.export")
     try:
-        with warnings.catch_warnings(action="ignore"), open(path, "rb") as file:
+        with (
+            mock.patch.multiple(logger, handlers=[logged], propagate=False),
+            warnings.catch_warnings(action="ignore"),
+            open(path, "rb") as file,
+        ):
             return torch.export.load(file)
     except Exception as error:
-        cause: BaseException = error
+        causes = (record.exc_info[1] for record in logged.buffer if record.exc_info)
+        cause: BaseException = next(causes, None) or error
         while cause.__cause__:
             cause = cause.__cause__
-        reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
+        reason = str(cause).strip().partition("\n")[0][:300] or type(cause).__name__
         raise _Unreadable(f"torch {torch.__version__} can't load it: {reason}") from error
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def _check_archive(path: str) -> None:
@@ -78,7 +83,7 @@ def _check_archive(path: str) -> None:
             names = zipfile.ZipFile(file).namelist()
     except OSError as error:
         raise _Unreadable(error.strerror or str(error)) from error
-    except zipfile.BadZipFile as error:
+    except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
         raise _Unreadable("the archive is truncated or damaged") from error
     if not any(name.endswith(("models/model.json", "exported_program.json")) for name in names):
         raise _Unreadable("the archive holds no program written by torch.export.save")

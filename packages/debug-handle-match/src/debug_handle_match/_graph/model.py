@@ -53,8 +53,8 @@ class Model:
         return [result for result, spec in results if spec.kind == OutputKind.USER_OUTPUT]
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], *, cast: bool = False) -> None:
-        """Give each placeholder its value. `cast` lets floats change precision on the way."""
-        with blaming("the inputs don't fit the program"):
+        """Give each placeholder its value. `cast` lets a candidate's floats change precision."""
+        with blaming(f"the inputs don't fit the {'candidate' if cast else 'program'}"):
             given = flat_inputs(self.program, args, kwargs)
         for node, value in zip(self.inputs, given, strict=True):
             self.values[node] = _fit(node, value, cast) if ops.is_tensor(node) else value
