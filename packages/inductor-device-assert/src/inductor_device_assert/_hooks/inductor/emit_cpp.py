@@ -102,8 +102,7 @@ def _when(kernel: Any, flag: Any, value: bool, action: str, once: bool = False) 
     branch = vars(lines).setdefault("assert_branch", _Branch())
     branch.add(kernel, flag, value, code)
     lines._lines = [line for line in lines._lines if line is not branch.line]
-    is_vector = isinstance(kernel, CppVecKernel)
-    lines.writeline(branch.text(kernel._get_mask_type(torch.float) if is_vector else ""))
+    lines.writeline(branch.text(kernel))
     branch.line = lines._lines[-1]
 
 
@@ -130,15 +129,18 @@ class _Branch:
         else:
             self.masks.append(f"{'~' if value else ''}{kernel._get_mask_cast(flag, torch.float)}")
 
-    def text(self, mask_type: str) -> str:
+    def text(self, kernel: Any) -> str:
         masks, tests, start = list(self.masks), list(self.tests), ""
         if self.not_nan:
             start = f"auto total = {' + '.join(self.not_nan)}; "
-            masks.append(f"{mask_type}(total == total)")
+            masks.append(f"{kernel._get_mask_type(torch.float)}(total == total)")
         if masks:
             tests.append(f"!({' & '.join(masks)}).all_masked()")
         if self.finite:
-            tests.append(f"({' + '.join(self.finite)}).has_inf_nan()")
+            parts, count = self.finite, kernel._get_num_vectors(torch.float)
+            if count > 1:  # A loop over half-precision values holds its floats in two registers.
+                parts = [f"({vectors})[{n}]" for vectors in parts for n in range(count)]
+            tests.append(f"({' + '.join(parts)}).has_inf_nan()")
         return f"if ({start}C10_UNLIKELY({' || '.join(tests)})) {{ {' '.join(self.body)} }}"
 
 
