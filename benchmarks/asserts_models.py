@@ -6,7 +6,7 @@ Compile time is this process's CPU time, with the C++ objects cached and the gra
 leaves out the part which the package can't change, and so overstates its share.
 """
 
-import copy
+import gc
 import sys
 import time
 from functools import partial
@@ -54,9 +54,13 @@ def compile_once(model, inputs, ours):
     (inductor_device_assert.install if ours else inductor_device_assert.uninstall)()
     step = partial(compile_alone(lambda model: model(**inputs)[0]), model)
     counters.clear()
+    gc.collect()
+    gc.disable()  # One full collection takes a tenth of a compilation, and falls where it will.
     start = time.process_time()
     result = step()
-    return step, result, sum(counters["graph_break"].values()), time.process_time() - start
+    spent = time.process_time() - start
+    gc.enable()
+    return step, result, sum(counters["graph_break"].values()), spent
 
 
 def measure(model, inputs):
@@ -66,7 +70,7 @@ def measure(model, inputs):
         _, results[ours], breaks[ours], spent = compile_once(model, inputs, ours)
         seconds[ours].append(spent)
     torch._dynamo.reset()
-    steps = {ours: compile_once(copy.deepcopy(model), inputs, ours)[0] for ours in (False, True)}
+    steps = {ours: compile_once(model, inputs, ours)[0] for ours in (False, True)}
     run = overheads(steps, rounds=60, seconds=0.02)[1][True]
     same = torch.equal(results[False], results[True])
     return same, breaks[False], breaks[True], min(seconds[True]) / min(seconds[False]) - 1, run
