@@ -84,9 +84,8 @@ def compare(
         bar.set_description("lowering with values exposed")
         verdicts = probe.examine_all()
         bar.set_description("lowering untouched")
-        if not any(v.wrong for v in verdicts.values()) and (
-            hidden := hidden_fault(probe, verdicts)
-        ):
+        is_clean = not any(verdict.wrong for verdict in verdicts.values())
+        if is_clean and (hidden := hidden_fault(probe, verdicts)):
             covered = {node for verdict in hidden.values() for node in verdict.nodes}
             verdicts = {n: v for n, v in verdicts.items() if n not in covered} | hidden
             probe.notes.insert(0, _HIDDEN)

@@ -151,7 +151,8 @@ class Graph:
         finally:
             if block is None:
                 record.release()
-        if error is None or self.rehearsal or (block is None and pieces.hold(error)):
+        is_complete = block is None and outputs is not None
+        if error is None or self.rehearsal or (is_complete and pieces.hold(error)):
             return outputs
         del outputs  # CUDA graphs would take outputs held by the traceback for live ones.
         raise error
