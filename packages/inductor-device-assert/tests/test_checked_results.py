@@ -229,7 +229,7 @@ def test_gradients_may_overflow_while_there_is_a_scaler(device):
     assert "in backward" in str(failure((loss(x) * 2.0**24).backward))
 
 
-@pytest.mark.native
+@pytest.mark.thorough
 @pytest.mark.parametrize("backend", ["inductor", "inductor_checked"])
 def test_a_compiled_optimizer_steps_as_in_eager(device, backend):
     def train(compile):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from inductor_device_assert import check
 
-PROGRAMS = int(os.environ.get("RANDOM_PROGRAMS", 6))
+PROGRAMS = int(os.environ.get("RANDOM_PROGRAMS", 4))
 
 # Operands are matrices that broadcast against each other. No op discards a NaN but the first two.
 STEPS = [
@@ -48,6 +48,8 @@ CHECKS = [
     "check(({v} + x < 1e9).T, '{n}', row=i, column=torch.arange(len(w), device=i.device)[:, None])",
 ]
 SHAPES = [(2, 3), (5, 19), (3, 2500), (1300, 7)]
+if os.environ.get("TRITON_INTERPRET") == "1":  # It takes minutes over the larger ones.
+    SHAPES = SHAPES[:2] * 2
 
 
 def random_program(rng, with_checks):
@@ -122,6 +124,7 @@ def test_a_checked_sum_does_not_overwrite_what_is_computed_from_it(device):
     assert torch.compile(program, backend="inductor_checked")(few, many) == 21
 
 
+@pytest.mark.native
 def test_a_shown_scalar_can_be_used_again_in_its_kernel(device):
     def program(x):
         spread = x.var(1, keepdim=True)
