@@ -44,6 +44,7 @@ def pytest(session: nox.Session, *args: str, **env: str) -> None:
     env["TORCHINDUCTOR_CACHE_DIR"] = str(Path(session.create_tmp(), "inductor").resolve())
     env["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # The test workers already use every core.
     env["OMP_WAIT_POLICY"] = "passive"
+    env["PYTHONDONTWRITEBYTECODE"] = ""  # Many tests start Python, which would compile torch anew.
     options = ["-q", "-n", "auto", "--maxprocesses", "16", "--dist", "worksteal"]
     session.run("pytest", *options, *(session.posargs or args), env=env)
 
