@@ -56,11 +56,6 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="not for Triton's interpreter"))
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "thorough: left out of the shorter nox sessions")
-    config.addinivalue_line("markers", "native: needs compiled kernels, not Triton's interpreter")
-
-
 @pytest.fixture(autouse=True)
 def fresh_dynamo():
     torch.manual_seed(0)
