@@ -5,7 +5,9 @@ its torch module is imported, and the hook's own module is imported when it is f
 """
 
 import functools
+import inspect
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -22,7 +24,12 @@ _copied_keys: list[str] = []  # those that we added to torch's list
 
 # These describe one node's value, and would be false on any other.
 _COMPUTED_KEYS = ("val", "example_value", "tensor_meta", "unbacked_bindings")
-_CO_VARARGS = 0x04
+# How a parameter of each kind is written in the table of hooks.
+_SPELLING: dict[Any, str] = {
+    inspect.Parameter.POSITIONAL_ONLY: "{}/",
+    inspect.Parameter.VAR_POSITIONAL: "*",
+    inspect.Parameter.VAR_KEYWORD: "**",
+}
 
 # Prefixes of the modules that may hold a hooked function under a name of their own. While torch is
 # being imported, only these parts of it can, and looking through the rest would double our cost.
@@ -89,33 +96,71 @@ def _extend_copied_keys() -> None:
     _copied_keys.extend(added)
 
 
+class Refusal(Exception):
+    """An error that a hook raises on purpose. Any other means that it doesn't fit this torch."""
+
+
+class _Call:
+    """Stands for the original function in one call of a hook, and keeps the first outcome."""
+
+    __slots__ = ("error", "function", "results")
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.results: list[Any] = []
+        self.error: Exception | None = None
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            self.results.append(self.function(*args, **kwargs))
+        except Exception as error:
+            self.error = error
+            raise
+        return self.results[-1]
+
+
 class _Patch:
-    """One torch function, replaced by a wrapper that calls `hook(original, *args, **kwargs)`."""
+    """One torch function, replaced by a wrapper that calls `hook(original, *args, **kwargs)`.
+
+    A signature does not show all that a hook relies on. So if the hook's own code fails, the caller
+    still gets what the original returns, which runs only once, and the hooks come off.
+    """
 
     def __init__(self, label: str, owner: Any, name: str, handler: str) -> None:
-        self.label, self.owner, self.name, self.handler = label, owner, name, handler
+        self.owner, self.name, self.handler = owner, name, handler
         self.original = original = getattr(owner, name)
-        self.hook: Callable[..., Any] = self._load_and_call
+        self.hook: Callable[..., Any] | None = self._load_and_call
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return self.hook(original, *args, **kwargs)
+            if self.hook is None:
+                return original(*args, **kwargs)
+            call = _Call(original)
+            try:
+                return self.hook(call.run, *args, **kwargs)
+            except Exception as error:
+                if error is call.error or isinstance(error, Refusal):
+                    raise
+                reason = f"{type(error).__name__}: {error}"
+            finally:
+                call.error = None  # Its traceback leads back here, which would make a cycle.
+            # If this raises too, the arguments were at fault, and the hooks can stay.
+            result = call.results[0] if call.results else original(*args, **kwargs)
+            _give_up(label, reason)
+            return result
 
         self.wrapper = wrapper
         setattr(owner, name, wrapper)
 
     def _load_and_call(self, /, *args: Any, **kwargs: Any) -> Any:
         module, function = self.handler.split(".")
-        try:
-            self.hook = getattr(import_module(f"{__name__}.{module}"), function)
-        except (ImportError, AttributeError) as error:  # a name that the hook needs is gone
-            _give_up(self.label, error)
-        return self.hook(*args, **kwargs)
+        self.hook = hook = getattr(import_module(f"{__name__}.{module}"), function)
+        return hook(*args, **kwargs)
 
     def undo(self) -> None:
         # Someone may have wrapped our wrapper. Then it has to stay, and just passes calls on.
-        self.hook = lambda original, /, *args, **kwargs: original(*args, **kwargs)
-        if getattr(self.owner, self.name) is self.wrapper:
+        self.hook = None
+        if getattr(self.owner, self.name, None) is self.wrapper:
             setattr(self.owner, self.name, self.original)
 
 
@@ -127,11 +172,11 @@ def _patch_modules(names: list[str], importers: tuple[str, ...]) -> None:
         for hook in HOOKS[name]:
             try:
                 _apply(name, hook)
-            except (AttributeError, TypeError) as error:
-                _give_up(f"{name}.{hook[0]}", error)
+                if name == "torch.fx.proxy":
+                    _extend_copied_keys()
+            except Exception as error:
+                _give_up(f"{name}.{hook[0]}", str(error))
                 return
-    if "torch.fx.proxy" in names:
-        _extend_copied_keys()
     _rebind({patch.name: (patch.original, patch.wrapper) for patch in _patches[first:]}, importers)
 
 
@@ -140,16 +185,28 @@ def _apply(module: str, hook: Hook) -> None:
     *parents, name = path.split(".")
     owner = functools.reduce(getattr, parents, sys.modules[module])
     function = getattr(owner, name)
-    if parameters:
-        while hasattr(function, "__wrapped__"):
-            function = function.__wrapped__
-        # Another library's wrapper may hide the signature behind *args.
-        code, expected = function.__code__, tuple(parameters.split())
-        found = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        if found[: len(expected)] != expected and not code.co_flags & _CO_VARARGS:
-            raise TypeError(f"its parameters are {found}, not {expected}")
     if handler:
+        _check_signature(function, parameters)
         _patches.append(_Patch(f"{module}.{path}", owner, name, handler))
+
+
+def _check_signature(function: Any, expected: str) -> None:
+    """Check a function and those that it wraps. A wrapper that passes anything on always fits."""
+    inner = getattr(function, "__wrapped__", None)
+    if inner is not None:
+        _check_signature(inner, expected)
+        if not inspect.isfunction(function):  # A cache written in C has no signature of its own.
+            return
+    words: list[str] = []
+    for each in inspect.signature(function, follow_wrapped=False).parameters.values():
+        if each.kind is each.KEYWORD_ONLY and "*" not in words:
+            words.append("*")
+        words.append(_SPELLING.get(each.kind, "{}").format(each.name))
+    named = words[:-2]
+    if words[-2:] == ["*", "**"] and (inner or named == expected.split()[: len(named)]):
+        return
+    if not re.fullmatch(expected.replace("*", r"\*"), found := " ".join(words)):
+        raise TypeError(f"its parameters are {found!r}, not {expected!r}")
 
 
 def _rebind(swaps: dict[str, tuple[Any, Any]], importers: tuple[str, ...]) -> None:
@@ -163,10 +220,12 @@ def _rebind(swaps: dict[str, tuple[Any, Any]], importers: tuple[str, ...]) -> No
                     namespace[key] = swaps[key][1]
 
 
-def _give_up(label: str, error: Exception) -> None:
+def _give_up(label: str, reason: str) -> None:
+    if not is_installed():  # A hook that was still running when the hooks came off has failed too.
+        return
     uninstall()
     warnings.warn(
-        f"fx-meta-propagate is off: its hook on {label} doesn't fit this torch ({error})",
+        f"fx-meta-propagate is off: its hook on {label} doesn't fit this torch ({reason})",
         RuntimeWarning,
         stacklevel=2,
     )

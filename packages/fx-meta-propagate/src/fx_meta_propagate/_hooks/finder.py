@@ -21,7 +21,9 @@ class ImportWatcher:
             return None
         self._finding.add(name)
         try:
-            specs = (finder.find_spec(name, path, target) for finder in list(sys.meta_path))
+            # Python 3.11 still allows finders that have only the older `find_module`.
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            specs = (finder.find_spec(name, path, target) for finder in finders)
             spec = next(filter(None, specs), None)
         finally:
             self._finding.remove(name)
