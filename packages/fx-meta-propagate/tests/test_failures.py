@@ -59,7 +59,7 @@ def test_message_place_and_values(strict, reloaded):
         assert lines[5:] == ["  n = 123"]
 
 
-def test_all_but_the_values_remain_without_the_package(tmp_path, python):
+def test_message_and_place_remain_without_the_package(tmp_path, python):
     torch.export.save(export(Block(), (X, T(5))), tmp_path / "block.pt2")
     printed = python(
         f"""
@@ -76,7 +76,7 @@ except RuntimeError as error:
         TORCH_DEVICE_BACKEND_AUTOLOAD="0",
     )
     assert printed.startswith(
-        f"16.0\nu0 tokens, room for 77\n  at {__file__}:{CHECK_LINE} in router"
+        f"16.0\nu0 tokens, room for 77\n  at test_failures.py:{CHECK_LINE} in router\n"
     )
     assert "{'stage': 'route'}" in printed
 

@@ -83,13 +83,6 @@ def test_unsaveable_key_is_named(program, reloaded, operations):
         reloaded(program)
 
 
-def test_unsaveable_annotation_is_named(reloaded):
-    with annotate({"fine": 1, "callback": print}):
-        program = export(Net(), (X,))
-    with pytest.raises(RuntimeError, match="the annotation 'callback' of node 'linear'"):
-        reloaded(program)
-
-
 def test_bad_keys_are_refused():
     with pytest.raises(TypeError, match="must be a str, not int"):
         register_key(1)

@@ -14,7 +14,7 @@ from torch.nn import Module
 from . import _keys
 from ._graphs import Program, graphs, is_operation, nodes, qualified_name, target_name
 from ._inherit import same
-from ._origin import module_path, source_line
+from ._origin import annotation_of, module_path, source_line
 from ._rewrite import watching
 from ._table import table
 
@@ -132,7 +132,7 @@ class _Judge:
     def _stamp(self, node: Node, stamp: int) -> _Stamped:
         meta = node.meta
         meta["stack_trace"] = f'  File "{_FILE}", line {stamp}, in {node.name}\n'
-        meta["custom"] = {**(meta.get("custom") or {}), _SHARED: True, _OWN: stamp}
+        meta["custom"] = {**annotation_of(meta), _SHARED: True, _OWN: stamp}
         meta["nn_module_stack"] = dict(meta.get("nn_module_stack") or {"root": ("", "Module")})
         meta.pop(_keys.MERGED, None)
         inputs = [self.identity[n] for n in node.all_input_nodes if n in self.identity]

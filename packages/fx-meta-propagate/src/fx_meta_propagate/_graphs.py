@@ -20,8 +20,7 @@ def graphs(program: Program) -> dict[Graph, str]:
         root = program.owning_module
     if isinstance(root, nn.Module):
         for path, module in root.named_modules():
-            graph = getattr(module, "graph", None)
-            if isinstance(graph, Graph):
+            if (graph := _graph_of(module)) is not None:
                 found.setdefault(graph, path)
     if not found:
         raise TypeError(
@@ -43,7 +42,13 @@ def called_graph(node: Node) -> Graph | None:
     module: object = node.graph.owning_module
     for name in str(node.target).split("."):
         module = getattr(module, name, None)
-    graph = getattr(module, "graph", None)
+    return _graph_of(module)
+
+
+def _graph_of(module: object) -> Graph | None:
+    # On a user's module, or a ScriptModule, `graph` may be a property that computes or raises.
+    attributes = getattr(module, "__dict__", {})
+    graph = module.graph if isinstance(module, GraphModule) else attributes.get("graph")
     return graph if isinstance(graph, Graph) else None
 
 

@@ -10,7 +10,7 @@ from torch.fx.traceback import NodeSource, NodeSourceAction
 
 from . import _keys
 from ._graphs import called_graph, is_operation
-from ._origin import module_path, source_line
+from ._origin import annotation_of, module_path, source_line
 
 Meta = Mapping[str, Any]
 
@@ -39,9 +39,9 @@ def move_to(node: Node, meta: Meta) -> None:
     node.meta.update(place_of(meta))
 
 
-def agreed(annotations: Iterable[Meta | None]) -> dict[str, Any]:
+def agreed(annotations: Iterable[Meta]) -> dict[str, Any]:
     """The items that all `annotations` share."""
-    first, *rest = (annotation or {} for annotation in annotations)
+    first, *rest = annotations
     return {
         key: value
         for key, value in first.items()
@@ -49,10 +49,14 @@ def agreed(annotations: Iterable[Meta | None]) -> dict[str, Any]:
     }
 
 
+def without(annotation: Meta, keys: Collection[Any]) -> dict[str, Any]:
+    return {key: value for key, value in annotation.items() if key not in keys}
+
+
 def same(a: Any, b: Any) -> bool:
     try:
         return a is b or bool(a == b)
-    except (RuntimeError, ValueError):  # tensors and arrays have no single truth value
+    except Exception:  # Tensors have no single truth value, and a user's __eq__ may raise.
         return False
 
 
@@ -63,7 +67,7 @@ def combine(sources: Sequence[Node]) -> dict[str, Any]:
     if len(metas) == 1:
         return combined
     combined.pop("custom", None)
-    if annotation := agreed(meta.get("custom") for meta in metas):
+    if annotation := agreed(map(annotation_of, metas)):
         combined["custom"] = annotation
     for key in _keys.registered:
         values = [meta[key] for meta in metas if key in meta]
@@ -106,7 +110,7 @@ def fill(node: Node, meta: Meta, withheld: Collection[str] = ()) -> None:
         node.meta[_keys.INFERRED] = True  # a copy of an inferred trace is no surer
     for key, value in meta.items():
         if key == "custom":
-            value = {name: item for name, item in value.items() if name not in withheld} or None
+            value = without(annotation_of(meta), withheld) or None
         if key != _keys.INFERRED and value is not None and node.meta.get(key) is None:
             node.meta[key] = copy.copy(value)
 

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, TypedDict
 
-from ._origin import Origin
+from ._origin import Origin, base_name
+from ._plain import plain
 
 # The line that torch writes. It stays in the message, for code that looks for it.
 _STOCK_LINE = re.compile(r"Runtime assertion failed for expression (.*) on node '.*'")
@@ -41,19 +43,34 @@ def headline_of(text: str) -> str | None:
 
 
 def describe(place: Origin) -> str:
+    """The place in full. This is for an error that is being raised, and is never saved."""
     lines = [f"{_PLACE}{place}"]
     if place.source:
         lines.append(f"    {place.source}")
     if place.annotation:
-        lines.append(f"  annotation: {place.annotation!r}")
+        lines.append(f"  annotation: {plain(place.annotation)!r}")
     return "\n".join(lines)
+
+
+def _describe_briefly(place: Origin) -> str:
+    """A message is shipped with the program, so folders and source text stay in `stack_trace`."""
+    return describe(replace(place, filename=base_name(place.filename), source=""))
+
+
+def with_source(text: str, place: Origin) -> str:
+    """Put the full path and the source line into the `text` that `compose` wrote."""
+    brief = _describe_briefly(replace(place, annotation={}))
+    before, found, after = f"{text}\n".rpartition(f"{brief}\n")
+    if not found or after.startswith("    "):  # Version 0.1 saved the source line in the text.
+        return text
+    return f"{before}{describe(replace(place, annotation={}))}\n{after}"[:-1]
 
 
 def compose(text: str, check: Check, place: Origin) -> str:
     """Rewrite an assert's `text`, which may be torch's, the user's, or an earlier result."""
     stock = match[0] if (match := _STOCK_LINE.search(text)) else None
     headline = check.get("message") or headline_of(text)
-    composed = (headline or stock or "Runtime assertion failed") + describe(place)
+    composed = (headline or stock or "Runtime assertion failed") + _describe_briefly(place)
     if headline and stock:
         composed += f"\n  {stock}"
     # FX deletes any line of generated code that holds this marker, and the assert with it.

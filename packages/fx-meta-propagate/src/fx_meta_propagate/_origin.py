@@ -66,11 +66,22 @@ def _read(meta: Mapping[str, Any], module: str) -> Origin | None:
         filename,
         lineno,
         module,
-        dict(meta.get("custom") or {}),
+        dict(annotation_of(meta)),
         bool(meta.get(_keys.INFERRED)),
         source,
         tuple(filter(None, merged)),
     )
+
+
+def annotation_of(meta: Mapping[str, Any]) -> dict[Any, Any]:
+    """`meta["custom"]`, unless it is missing or a pass has put something else than a dict there."""
+    annotation = meta.get("custom")
+    return annotation if isinstance(annotation, dict) else {}
+
+
+def base_name(filename: str) -> str:
+    """The name without its folders. A saved program may come from another operating system."""
+    return re.split(r"[\\/]", filename)[-1]
 
 
 def source_line(meta: Mapping[str, Any]) -> tuple[str, int, str] | None:

@@ -16,7 +16,9 @@ from ._inherit import (
     lineage,
     other_places,
     place_like,
+    without,
 )
+from ._origin import annotation_of
 from ._rewrite import Rewrite, watching
 
 
@@ -77,7 +79,7 @@ def _record_merge(node: Node, sources: list[Node], withheld: Collection[str]) ->
     """`node` bears the metadata of one of `sources`, but stands for them all."""
     if others := other_places(node.meta, [source.meta for source in sources]):
         node.meta[_keys.MERGED] = others
-    if annotation := node.meta.get("custom"):
-        annotations = [source.meta.get("custom") or {} for source in sources]
+    if annotation := annotation_of(node.meta):
+        annotations = [annotation_of(source.meta) for source in sources]
         disputed = set().union(*annotations) - agreed(annotations).keys() - set(withheld)
-        node.meta["custom"] = {k: v for k, v in annotation.items() if k not in disputed}
+        node.meta["custom"] = without(annotation, disputed)

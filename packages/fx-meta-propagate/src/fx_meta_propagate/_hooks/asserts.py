@@ -16,7 +16,7 @@ from .._origin import origin, source_line
 from .._rewrite import Rewrite
 from .checks import requests
 from .edits import listening
-from .tracing import drop_foreign_keys
+from .tracing import drop_foreign_keys, replace_unprintable
 
 ASSERT = torch.ops.aten._assert_scalar.default
 _DTYPE_ASSERT = torch.ops.aten._assert_tensor_metadata.default
@@ -30,7 +30,6 @@ def insert(
     shape_env: ShapeEnv,
     name: str,
     export: bool = False,
-    **kwargs: Any,
 ) -> None:
     graph = gm.graph
     # A retraced graph has its asserts already. The pass drops them and makes them again.
@@ -44,7 +43,7 @@ def insert(
 
     rewrite = Rewrite(graph)
     with listening(graph, rewrite.created, rewrite.erasing):
-        original(gm, shape_env, name, export, **kwargs)
+        original(gm, shape_env, name, export)
 
     new = set(rewrite.new_nodes)
     recorded = requests(shape_env)
@@ -131,6 +130,7 @@ def finish_export(original: Callable[..., Any], *, mod: torch.nn.Module, **kwarg
     artifact = original(mod=mod, **kwargs)
     drop_foreign_keys(mod)
     drop_foreign_keys(artifact.gm)
+    replace_unprintable(artifact.gm)
     for graph in graphs(artifact.gm):
         asserts = graph.find_nodes(op="call_function", target=ASSERT)
         for node in asserts:

@@ -5,9 +5,10 @@ The replace hook is not used: while one is registered, replacing a node by a con
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
+
+from .callbacks import Callback
 
 
 @contextmanager
@@ -25,12 +26,11 @@ def listening(
             if hook in getattr(module, name):
                 getattr(module, name).remove(hook)
 
-    # Plain functions, because deepcopy clones a bound method's object. A copy of the module
-    # inherits the hooks, and sheds them at once.
-    hooks: dict[str, Any] = {
-        "_create_node_hooks": lambda node: created(node),
-        "_erase_node_hooks": lambda node: erasing(node),
-        "_deepcopy_hooks": detach,
+    # A deep copy of the module inherits the hooks, and sheds them at once.
+    hooks = {
+        "_create_node_hooks": Callback(created),
+        "_erase_node_hooks": Callback(erasing),
+        "_deepcopy_hooks": Callback(detach),
     }
     for name, hook in hooks.items():
         getattr(owner, name).append(hook)

@@ -1,5 +1,6 @@
-"""Add the actual values to an assert that fails in `ExportedProgram.module()`."""
+"""Add the values and the source line to an assert that fails in `ExportedProgram.module()`."""
 
+import contextlib
 import functools
 import re
 import sys
@@ -13,8 +14,9 @@ from torch.fx import GraphModule, Node
 
 from .. import _keys
 from .._graphs import graphs, regenerate
-from .._message import Check, describe, symbol_order, with_values
+from .._message import Check, describe, symbol_order, with_source, with_values
 from .._origin import origin
+from .callbacks import Callback
 from .frames import running_node
 
 _ASSERT = torch.ops.aten._assert_scalar.default
@@ -40,7 +42,7 @@ def module(original: Callable[..., GraphModule], /, *args: Any, **kwargs: Any) -
             graph._codegen._body_transformer = functools.partial(_keep_variables, names)
             regenerate(graph)
     if has_asserts:
-        gm.register_forward_hook(_explain_failure, always_call=True)
+        gm.register_forward_hook(Callback(_explain_failure), always_call=True)
     return gm
 
 
@@ -49,17 +51,24 @@ def _explain_failure(gm: GraphModule, args: Any, result: Any) -> None:
     if result is not None or torch.compiler.is_compiling():
         return
     error = sys.exception()
-    if not isinstance(error, RuntimeError) or not error.args:
-        return
-    text = str(error.args[0])
+    if isinstance(error, RuntimeError) and len(error.args) == 1:
+        with contextlib.suppress(Exception):  # Then the error is raised as it is.
+            error.args = (_explained(error),)
+
+
+def _explained(error: RuntimeError) -> Any:
+    (text,) = error.args
     for frame, lineno in traceback.walk_tb(error.__traceback__):
         node = running_node(frame, lineno, {})
-        if node is None or (place := origin(node)) is None:
+        if node is None:
             continue
+        place = origin(node)
         if node.target is _ASSERT and node.args[1:] == (text,):
-            error.args = (_add_values(text, node, frame),)
-        elif node.target in _TENSOR_ASSERTS and describe(place) not in text:
-            error.args = (text + describe(place),)
+            text = _add_values(text, node, frame)
+            return with_source(text, place) if place else text
+        if node.target in _TENSOR_ASSERTS and place and describe(place) not in text:
+            return text + describe(place)
+    return text
 
 
 def _keep_variables(names: set[str], body: list[str]) -> list[str]:

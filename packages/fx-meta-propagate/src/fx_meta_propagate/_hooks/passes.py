@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,10 +13,19 @@ from torch.fx.proxy import _COPY_META_FIELDS
 
 from .. import _keys
 from .._graphs import called_graph, graphs, is_operation, nodes
-from .._inherit import STEERING, agreed, fill, fill_from_neighbours, has_place, move_to, place_like
+from .._inherit import (
+    STEERING,
+    agreed,
+    fill,
+    fill_from_neighbours,
+    has_place,
+    move_to,
+    place_like,
+    same,
+)
 from .._module_stacks import seat
-from .._origin import origin, source_line
-from .._propagating import propagating, settle
+from .._origin import annotation_of, origin, source_line
+from .._propagating import settle
 from .._rewrite import watching
 
 Original = Callable[..., Any]
@@ -44,7 +54,7 @@ def wrap_block(original: Original, node: Node, enter_block_node: Node, *args: An
 
 def run_block(original: Original, /, *args: Any, **kwargs: Any) -> Any:
     """Retrace such a block node by node, as torch does the body of a cond."""
-    if fx_traceback.has_preserved_node_meta():
+    if fx_traceback.has_preserved_node_meta() and not kwargs:  # An Interpreter takes no keywords.
         args = tuple(map(_maybe_run_with_interpreter, args))
     return original(*args, **kwargs)
 
@@ -88,7 +98,7 @@ def label_backward(original: Original, fx_g: GraphModule) -> None:
             continue
         # An incoming gradient is a placeholder, and has no say.
         if addends := [n.meta for n in node.all_input_nodes if is_operation(n)]:
-            fill(node, {"custom": agreed(meta.get("custom") for meta in addends)}, STEERING)
+            fill(node, {"custom": agreed(map(annotation_of, addends))}, STEERING)
             # torch's trace for the sum is that of the gradient which arrived last.
             line = source_line(node.meta)
             last = next((meta for meta in addends if source_line(meta) == line), addends[-1])
@@ -131,6 +141,9 @@ def fix_module_stacks(original: Original, graph: Graph) -> None:
 def lift_annotation(original: Original, frame: Any) -> None:
     """torch moves an annotation that a whole module shares to its call. The nodes keep it too."""
     annotated = {n: n.meta["custom"] for n in frame.node_map.values() if "custom" in n.meta}
+    # torch compares the annotations with `!=`, which raises if they hold tensors.
+    if not all(same(a, b) for a, b in pairwise(annotated.values())):
+        return
     original(frame)
     for node, annotation in annotated.items():
         node.meta["custom"] = annotation
@@ -157,7 +170,7 @@ def replace_pattern(original: Original, gm: GraphModule, *args: Any, **kwargs: A
             if "torch_fn" in node.meta or not node.stack_trace:
                 for key in ("stack_trace", "nn_module_stack", "from_node"):
                     node.meta.pop(key, None)
-    settle(rewrites[0])
+    settle(rewrites[0], STEERING)
     return matches
 
 
@@ -184,8 +197,10 @@ def inductor_pass(original: Original, self: Any, /, *args: Any, **kwargs: Any) -
 
 def quantize(original: Original, model: GraphModule, *args: Any, **kwargs: Any) -> GraphModule:
     was_bare = {node.name for node in _bare(model.graph)}
-    with propagating(model):
+    with watching(model) as rewrites:
         result = original(model, *args, **kwargs)
+    for rewrite in rewrites:
+        settle(rewrite, STEERING)
     # Conversion goes on in a copy of the graph.
-    fill_from_neighbours([node for node in _bare(result.graph) if node.name not in was_bare])
+    fill_from_neighbours([n for n in _bare(result.graph) if n.name not in was_bare], STEERING)
     return result

@@ -15,28 +15,26 @@ from torch.fx import GraphModule, Node
 
 from .. import _keys
 from .._graphs import nodes
-from .._inherit import same
+from .._inherit import STEERING, Meta, same, without
+from .._origin import annotation_of, base_name, source_line
+from .._plain import plain
+from . import Refusal
 
 _FIELD = "fx_meta_propagate"
 
 
-def _encode(value: Any, what: str, node: Node) -> list[Any]:
+class _UnsaveableKey(Refusal, SerializeError):
+    """A key that the user registered holds a value that would not come back from the file."""
+
+
+def _encode(value: Any) -> list[str] | None:
     """JSON, or a Python literal where JSON would turn tuples into lists or keys into strings."""
     for form, write, read in (("json", json.dumps, json.loads), ("python", repr, ast.literal_eval)):
-        try:
+        with contextlib.suppress(Exception):
             back = read(text := write(value))
             if same(back, value) or repr(back) == repr(value):  # nan equals nothing
                 return [form, text]
-        except (TypeError, ValueError, SyntaxError):
-            continue
-    raise _unsaveable(what, node, value)
-
-
-def _unsaveable(what: str, node: Node, value: Any) -> SerializeError:
-    return SerializeError(
-        f"can't save {what} of node {node.name!r}: its value, of type {type(value).__name__}, is"
-        " not made of numbers, strings, lists, tuples and dicts alone"
-    )
+    return None
 
 
 def _decode(saved: dict[str, list[str]]) -> dict[str, Any]:
@@ -45,31 +43,74 @@ def _decode(saved: dict[str, list[str]]) -> dict[str, Any]:
 
 
 def _extras(node: Node) -> dict[str, Any]:
-    keys = [key for key in _keys.unknown_to_torch() if key in node.meta]
-    extras = {key: _encode(node.meta[key], f"meta[{key!r}]", node) for key in keys}
-    with contextlib.suppress(SerializeError):  # then torch's own JSON has to do
-        if (annotation := _encode(node.meta.get("custom"), "custom", node))[0] != "json":
-            extras["custom"] = annotation
+    extras = {}
+    for key in filter(node.meta.__contains__, _keys.unknown_to_torch()):
+        value = node.meta[key]
+        if key == _keys.MERGED:
+            value = [_merged_place(other, node) for other in value]
+        if key not in _keys.registered:  # The user did not ask for it, so it must not fail a save.
+            extras[key] = _encode(plain(value)) or ["json", json.dumps(plain(value, for_json=True))]
+        elif encoded := _encode(value):
+            extras[key] = encoded
+        else:
+            raise _UnsaveableKey(
+                f"can't save meta[{key!r}] of node {node.name!r}: its value, of type"
+                f" {type(value).__name__}, is not made of numbers, strings, lists, tuples and dicts"
+                " alone"
+            )
+    annotation = _encode(plain(_annotation(node)))
+    if annotation and annotation[0] != "json":  # Otherwise torch's own field has all there is.
+        extras["custom"] = annotation
     return extras
 
 
-def _check_annotation(node: Node) -> None:
-    for key, value in (node.meta.get("custom") or {}).items():
-        try:
-            json.dumps({key: value})
-        except (TypeError, ValueError):
-            raise _unsaveable(f"the annotation {key!r}", node, value) from None
+def _merged_place(other: Meta, node: Node) -> Meta:
+    """Users clean only `stack_trace`, so a merged origin shows no more than that still does."""
+    filename, lineno, source = source_line(other) or ("", 0, "")
+    own = source_line(node.meta)
+    if not (own and own[2] and f'"{filename}"' in node.meta["stack_trace"]):
+        filename, source = base_name(filename), ""
+    trace = f'  File "{filename}", line {lineno}, in forward\n    {source}'
+    return {**other, "stack_trace": trace.rstrip()}
+
+
+def _annotation(node: Node) -> Any:
+    """`meta["custom"]`, less any setting of torch's that text can't stand in for."""
+    annotation = annotation_of(node.meta)
+    lost = [key for key in STEERING & annotation.keys() if not _is_json(annotation[key])]
+    return without(annotation, lost) if lost else node.meta.get("custom")
+
+
+def _is_json(value: Any) -> bool:
+    try:
+        json.dumps(value)
+    except Exception:
+        return False
+    return True
+
+
+def _torch_fields(original: Callable[..., dict[str, str]], self: Any, node: Node) -> dict[str, str]:
+    """torch refuses an annotation that is not JSON, but stock export would have dropped most."""
+    annotation = node.meta.get("custom")
+    if _is_json(annotation):
+        return original(self, node)
+    node.meta["custom"] = plain(_annotation(node), for_json=True)
+    try:
+        return original(self, node)
+    finally:
+        node.meta["custom"] = annotation
 
 
 def save_node(original: Callable[..., dict[str, str]], self: Any, node: Node) -> dict[str, str]:
-    _check_annotation(node)
-    fields = original(self, node)
+    fields = _torch_fields(original, self, node)
     saved: dict[str, Any] = {"own": _extras(node), "results": {}}
     # A getitem isn't saved. It is made again on loading, with the metadata of its input.
     for user in node.users:
         if user.target is operator.getitem and isinstance(user.args[1], int):
-            _check_annotation(user)
-            theirs = original(self, user)
+            try:
+                theirs = _torch_fields(original, self, user)
+            except Exception:  # Stock torch never looks at this metadata, so it may be malformed.
+                continue
             if (extras := _extras(user)) != saved["own"] or theirs != fields:
                 saved["results"][user.args[1]] = {"own": extras, "fields": theirs}
     if saved["own"] or saved["results"]:

@@ -12,11 +12,15 @@ from torch.nn import Module
 
 from .. import _keys
 from .._graphs import nodes
-from .._inherit import Meta
+from .._inherit import STEERING, Meta, without
 from .._module_stacks import Stack
+from .._origin import annotation_of
+from .._plain import plain
 from . import frames
 
 _ROOT = "_export_root"
+# A true value for `preserve_node_meta`, which tells our own request from the user's or torch's.
+_ONLY_FOR_US: Any = object()
 
 
 @dataclass
@@ -27,6 +31,8 @@ class Export:
     tracer: Any = None
     #: The annotation around the running module call, which an Interpreter in it would hide.
     annotation: dict[str, Any] = field(default_factory=dict)
+    #: Whether stock torch would be dropping annotations here, as non-strict export does.
+    stock_drops_annotations: bool = False
     #: Who asked for each runtime assert, by ShapeEnv.
     requests: dict[Any, dict[Any, Meta]] = field(default_factory=dict)
     #: Requests for asserts whose module stack is still in Dynamo's form.
@@ -45,8 +51,9 @@ current: ContextVar[Export | None] = ContextVar("export", default=None)
 def export(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     token = current.set(Export())
     meta = fx_traceback.get_current_meta()
+    enable = fx_traceback.has_preserved_node_meta() or _ONLY_FOR_US
     try:
-        with fx_traceback.preserve_node_meta():
+        with fx_traceback.preserve_node_meta(enable):
             if "custom" in meta:  # some versions of annotate() edit the caller's dict in place
                 meta["custom"] = dict(meta["custom"])
             return original(*args, **kwargs)
@@ -58,7 +65,7 @@ def call_module(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
     state, meta = current.get(), fx_traceback.get_current_meta()
     if state is None or "from_node" in meta:  # the latter: inside an Interpreter already
         return original(*args, **kwargs)
-    outer, state.annotation = state.annotation, dict(meta.get("custom", ()))
+    outer, state.annotation = state.annotation, dict(annotation_of(meta))
     try:
         return original(*args, **kwargs)
     finally:
@@ -70,6 +77,8 @@ def create_node(original: Callable[..., Node], tracer: Any, /, *args: Any, **kwa
     if state is None:
         return original(tracer, *args, **kwargs)
     state.tracer = state.tracer or tracer
+    if tracer is state.tracer:
+        state.stock_drops_annotations = fx_traceback.has_preserved_node_meta() is _ONLY_FOR_US
     wants_trace, tracer.record_stack_traces = tracer.record_stack_traces, False
     try:
         node = original(tracer, *args, **kwargs)
@@ -103,12 +112,15 @@ def complete(meta: dict[str, Any], state: Export, stack: frames.Stack) -> None:
         known = known and f"  {known.strip()}\n"
         meta["stack_trace"] = (outside + known + frames.format_frames(stack.inside)).strip()
     if state.annotation:
-        meta["custom"] = {**state.annotation, **meta.get("custom", {})}
+        meta["custom"] = {**state.annotation, **annotation_of(meta)}
+    if state.stock_drops_annotations and not STEERING.isdisjoint(annotation_of(meta)):
+        # Inductor acts on these keys, so recording them would change the compiled program.
+        meta["custom"] = without(meta["custom"], STEERING)
 
 
 def _adopt(meta: dict[str, Any], inner: Meta) -> None:
     """Take over from a node whose generated code is being traced. Its modules are not ours."""
-    annotation = {**meta.get("custom", {}), **(inner.get("custom") or {})}
+    annotation = {**annotation_of(meta), **annotation_of(inner)}
     keys = ("stack_trace", *_keys.unknown_to_torch())
     meta.update({key: copy.copy(inner[key]) for key in keys if inner.get(key) is not None})
     meta["custom"] = annotation
@@ -175,7 +187,28 @@ def drop_foreign_keys(module: Module) -> None:
     for gm in module.modules():
         for node in gm.graph.nodes if isinstance(gm, GraphModule) else ():
             annotation = node.meta.get("custom")
-            for key in [key for key in annotation or () if str(key).startswith("_torchdynamo_")]:
-                del annotation[key]
+            if not isinstance(annotation, dict):
+                continue
+            for key in list(annotation):
+                if type(key) is str and key.startswith("_torchdynamo_"):
+                    del annotation[key]
             if not annotation:
-                node.meta.pop("custom", None)
+                del node.meta["custom"]
+
+
+def replace_unprintable(gm: GraphModule) -> None:
+    """torch prints annotations with the graph, and Inductor prints each graph that it compiles."""
+    seen: dict[int, tuple[Any, Any]] = {}  # Holding an object keeps its id from being reused.
+
+    def printable(value: Any) -> Any:
+        if id(value) not in seen:
+            seen[id(value)] = value, value
+            try:
+                str(value), repr(value)
+            except Exception:
+                seen[id(value)] = value, plain(value)
+        return seen[id(value)][1]
+
+    for node in nodes(gm):
+        if annotation := annotation_of(node.meta):
+            node.meta["custom"] = {printable(k): printable(v) for k, v in annotation.items()}
