@@ -49,6 +49,8 @@ def reseat(graph: Graph, hoisted: Collection[Node], for_asserts: Collection[Node
     Those in `for_asserts` feed only asserts, so they may go with the module that starts next.
     """
     body = [node for node in graph.nodes if _has_a_seat(node)]
+    # `unflatten` gives the calls of one module a single graph only while they have the same nodes.
+    repeated = {path for node in body for path, call in _calls(_seat_of(node)) if call}
     runs = [list(run) for _, run in groupby(body, hoisted.__contains__)]
     for i, run in enumerate(runs):
         if run[0] not in hoisted:
@@ -65,6 +67,7 @@ def reseat(graph: Graph, hoisted: Collection[Node], for_asserts: Collection[Node
             asker = _calls(_asker(stack))
             may_join = may_join and node in for_asserts and stack == seat(stack)
             may_join = may_join and len(asker) >= shared and asker == after[: len(asker)]
+            may_join = may_join and repeated.isdisjoint(path for path, _ in asker)
             if may_join:
                 after = asker
             elif asker == _calls(before):

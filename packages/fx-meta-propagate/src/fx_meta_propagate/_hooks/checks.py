@@ -6,20 +6,19 @@ import sys
 import weakref
 from collections.abc import Callable, Mapping
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
 import sympy
 import torch
 import torch.fx.traceback as fx_traceback
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, canonicalize_bool_expr
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from .. import _keys
 from .._inherit import Meta, place_of
 from .._message import Check, symbol_order
 from .._origin import is_user_file, source_line
 from . import frames, tracing
+from .lazy_message import evaluate_message
 
 _CHECK_WITH = torch._check_with.__code__
 
@@ -116,9 +115,10 @@ def name_symbols(condition: Any, values: Mapping[str, Any], filename: str, linen
     scalars: list[tuple[str, Any]] = []
     sizes: list[tuple[str, Any]] = []
     for name, value in values.items():
-        if isinstance(value, torch.SymInt | torch.SymFloat):
+        kind = type(value)  # isinstance() would wake a lazy object, and fail on a dead weak proxy.
+        if issubclass(kind, torch.SymInt | torch.SymFloat):
             scalars.append((name, value.node._expr))
-        elif isinstance(value, torch.Tensor) and name in words and not value.is_nested:
+        elif issubclass(kind, torch.Tensor) and name in words and not value.is_nested:
             dims: list[Any] = [
                 (i, d) for i, d in enumerate(value.shape) if isinstance(d, torch.SymInt)
             ]
@@ -143,30 +143,3 @@ def _pending_message() -> Any:
             return frame.f_locals["message"]
         frame = frame.f_back
     return None
-
-
-def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
-    raise RuntimeError("this value is not known while tracing")
-
-
-class _NoOps(TorchDispatchMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **(kwargs or {})) if func.namespace == "prim" else _refuse()
-
-
-def evaluate_message(message: Any, shape_env: ShapeEnv) -> Check:
-    """Call a lazy message now, in such a way that it can add no op, guard or symbol."""
-    if not callable(message):
-        return {"message": message} if isinstance(message, str) else {}
-    blocked = ("evaluate_sym_node", "guard_or_defer_runtime_assert")
-    vars(shape_env).update(dict.fromkeys(blocked, _refuse))
-    try:
-        with torch._C.DisableTorchFunction(), disable_proxy_modes_tracing(), _NoOps():
-            text = str(message())
-    except Exception:  # it needs real values, so the source line has to speak for it
-        return {}
-    finally:
-        for name in blocked:
-            delattr(shape_env, name)
-    constants = getattr(getattr(message, "__code__", None), "co_consts", ())
-    return {"message": text, "symbolic": text not in constants}

@@ -20,7 +20,8 @@ from torch.fx import Node
 from .. import _keys
 from .._origin import is_user_file
 from . import frames, tracing
-from .checks import evaluate_message, name_symbols
+from .checks import name_symbols
+from .lazy_message import evaluate_message
 
 # The position of the message among the arguments. It follows the condition.
 _MESSAGE_AT = {
