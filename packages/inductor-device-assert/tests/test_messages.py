@@ -90,23 +90,24 @@ def test_a_buffer_that_the_call_has_changed_is_shown_as_changed():
     assert text(torch.compile(Counter()), BAD) == "1.0"
 
 
-def test_computing_the_text_changes_nothing(device):
-    norm = nn.BatchNorm1d(2).to(device)
-
-    def program(x):
+@pytest.mark.parametrize("defer", [False, True])
+def test_computing_the_text_writes_nothing_twice(device, defer):
+    def program(norm, x):
         with torch.no_grad():
-            y = torch.dropout(norm(x), 0.5, train=True)
+            y = norm(x)
             assert (y > 9).all(), f"{y.tolist()}"
 
     x, compiled = torch.randn(8, 2, device=device), torch.compile(program, fullgraph=True)
-    torch.manual_seed(1)
-    got = text(compiled, x)
-    assert torch.is_grad_enabled() and not norm.running_mean.any()
-    torch.manual_seed(1)
-    assert got == text(program, x)
+    norm, in_eager = (nn.BatchNorm1d(2).to(device) for _ in range(2))
+    assert text(deferred()(lambda *args: compiled(*args)) if defer else compiled, norm, x) == text(
+        program, in_eager, x
+    )
+    assert torch.is_grad_enabled()
+    is_skipped = defer and device == "cuda"
+    assert torch.equal(norm.running_mean, in_eager.running_mean * (not is_skipped))
 
 
-def test_a_value_that_eager_does_not_find_bad_is_not_shown():
+def test_a_check_that_passes_in_eager_still_fails_and_says_so():
     def program(x):
         y = (x + 256 - 256).float()  # Eager rounds to bfloat16 in between, and a kernel does not.
         if (y > 0).any():
@@ -114,7 +115,9 @@ def test_a_value_that_eager_does_not_find_bad_is_not_shown():
 
     x = torch.full((2,), 0.25, dtype=torch.bfloat16)
     program(x)
-    assert text(torch.compile(program, fullgraph=True), x) == "torch.Size([2]): ?"
+    with pytest.raises(ValueError, match="passed in the eager run") as raised:
+        torch.compile(program, fullgraph=True)(x)
+    assert str(raised.value) == "torch.Size([2]): 0.00"
 
 
 def test_inside_a_checkpoint_and_under_autocast(device):

@@ -1,11 +1,16 @@
 """Seeded random inputs against an oracle. PYTEST_DONT_REWRITE"""
 
+import math
+import operator
 import os
 import random
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
 from inductor_device_assert import DeviceAssertionError
+from inductor_device_assert._capture import integers
 from inductor_device_assert._capture.conditions import elementwise_tests, overflow_threshold
 from inductor_device_assert._report.site import Site
 from torch._inductor.decomposition import select_decomp_table
@@ -161,3 +166,36 @@ def test_any_site_survives_as_inert_text():
         assert Site.is_encoded(site.encode()) and not Site.is_encoded(text)
         for inert in (site.encode(), site.plain_text):
             assert inert.isascii() and inert.isprintable() and not set(inert) & set("'\"\\")
+
+
+@pytest.mark.parametrize("seed", range(PROGRAMS * 2))
+def test_random_programs_with_effects_behave_as_in_eager_or_in_stock(seed):
+    programs = runpy.run_path(str(Path(__file__).with_name("programs.py")))
+    assert not programs["third_behaviours"](seed)
+
+
+def test_integer_arithmetic_is_pythons():
+    rng = random.Random(0)
+    edges = [0, 1, -1, 2**26, -(2**52), 2**53 + 1, 2**63 - 1, -(2**63)]
+
+    def number(depth):
+        if depth == 0:
+            value = rng.choice([*edges, rng.getrandbits(63), -rng.getrandbits(40)])
+            return value, torch.tensor(value), 64
+        name, (a, *left), (b, *right) = (
+            rng.choice(["add", "sub", "mul"]),
+            number(depth - 1),
+            number(0),
+        )
+        right = rng.choice([right, [b, b.bit_length()]])
+        digits = integers.arithmetic(name, *left, *right)
+        return getattr(operator, name)(a, b), digits, integers.result_bits(name, left[1], right[1])
+
+    for _ in range(400):
+        value, *held = number(rng.randrange(4))
+        assert integers.sign(*held) == (value > 0) - (value < 0)
+        if abs(value) < 2**104:
+            assert integers.to_float(*held).item() == float(value)
+            for bound in (float(value), math.nextafter(value, 0), 0.5, -math.inf):
+                sign = integers.minus_float(*held, bound).sign()
+                assert sign == (value > bound) - (value < bound)

@@ -12,14 +12,15 @@ from ._import_watch import ImportWatch
 
 # Each group of hooks goes in when the torch module that it needs has been imported in full.
 _STAGES = {
-    "torch._export.non_strict_utils": ("export",),
+    "torch._export.non_strict_utils": ("_capture.export",),
     "torch._dynamo": (
         "ops",
-        "dynamo.branches",
-        "dynamo.calls",
-        "dynamo.explain",
-        "dynamo.pieces",
-        "dynamo.precompile",
+        "_capture.trace",
+        "_capture.branches",
+        "_capture.calls",
+        "_capture.failure_path",
+        "pieces",
+        "_capture.precompile",
     ),
     "torch._inductor.compile_fx": (
         "inductor.stamp",
@@ -77,11 +78,17 @@ def status() -> dict[str, str]:
     }
 
 
+def turn_off_if_misfit(error: Exception) -> bool:
+    return False
+
+
 def _apply(patches: Patches, hooks: tuple[str, ...]) -> None:
     global _off
     for hook in hooks:
         try:
-            import_module(f"{__package__}._hooks.{hook}").apply(patches)
+            import_module(f"{__package__}.{'' if hook[0] == '_' else '_hooks.'}{hook}").apply(
+                patches
+            )
             _applied.add(hook)
         except Exception as error:  # This runs inside one of torch's imports, which must go on.
             uninstall()

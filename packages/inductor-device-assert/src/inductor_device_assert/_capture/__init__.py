@@ -1,8 +1,1 @@
-"""What the hooks work out about a check at compile time.
-
-flow        where a function's bytecode can go: does this arm only raise?
-outline     the error that such an arm raises, as far as stand-ins can tell
-branching   torch's checking functions, written as branches
-conditions  the elementwise tests that a condition is made of
-selection   the checks that `inductor_checked` was asked for
-"""
+"""Dynamo and export: turn a branch that can only raise into a check in the graph."""

@@ -84,6 +84,8 @@ def _bounded_extreme(node: Node, want: bool) -> Any:
     if op not in (*_ABOVE, *_BELOW) or type(node.args[1]) not in (int, float):
         return None
     extreme: Any = node.args[0]
+    if packet(extreme) is aten.clone:
+        extreme = extreme.args[0]
     is_min = (op in _ABOVE) == want
     if packet(extreme) not in ((aten.min, aten.amin) if is_min else (aten.max, aten.amax)):
         return None

@@ -15,10 +15,10 @@ from torch.fx import GraphModule
 from .._capture.selection import CHECKS, DEFAULT, Selection, matches, names
 from .._install import install, status
 from .._report.site import Site, module_of, source_path
-from .dynamo.pieces import is_piece
 from .graphs import all_nodes
 from .inductor.implied import add_operand_checks
 from .inductor.watch import note_inputs
+from .pieces import is_piece
 
 _split: set[tuple[str, ...] | None] = set()
 """The `modules` options of models that have had a graph break."""

@@ -60,16 +60,17 @@ def _safe_value(node: Node, position: int, name: str, tensor: Any) -> float | No
     return 0.5 if name == PROBABILITIES.get(packet(node)) and torch.is_tensor(tensor) else None
 
 
-def can_run_unasked(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether the op, on any data, neither crashes nor draws a random number."""
+def is_hazard(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether some data makes the op crash or raise, or it draws a random number."""
     given = named(op, args, kwargs)
     operands = tree_leaves([given.get(name) for name in _INDEX_ARGUMENTS])
     is_quotient = op.overloadpacket in _DIVISIONS and op is not aten.div.Tensor
     if is_quotient and not (isinstance(args[1], (int, float)) and args[1]):
         operands.append(args[1] if torch.is_tensor(args[1]) else args[0])
-    return not (
-        op.namespace not in ("aten", "prim", "prims")
-        or torch.Tag.nondeterministic_seeded in op.tags
+    if op.overloadpacket is aten.pow and is_integer(args[0]):  # A negative power is an error.
+        operands.append(args[1])
+    return (
+        torch.Tag.nondeterministic_seeded in op.tags
         or op.overloadpacket in {*_SELF_CHECKING, *PROBABILITIES}
         or _checks_result(op.__name__)
         or not (op._schema.returns or op is aten._assert_tensor_metadata.default)

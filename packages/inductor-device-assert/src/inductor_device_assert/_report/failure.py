@@ -18,6 +18,7 @@ Explain = Callable[[int], BaseException | None]
 """Runs the code that raises in eager, by its number, and returns what it raised."""
 
 _FAILURE = "_failed_check"
+_UNCLAIMED = "_unclaimed_failure"
 
 
 @dataclass(frozen=True)
@@ -27,18 +28,16 @@ class Failure:
     values: dict[str, Any] | None = None
 
     def error(self, explain: Explain | None = None) -> BaseException:
-        """Without `explain`, an error that needs it is marked for a caller who has it."""
+        """Without `explain`, the error is marked so that the failed frame can `claim` it."""
         site = self.site
-        error = explain(site.arm) if explain and site.arm is not None else None
+        error = explain(site.number) if explain and site.number is not None else None
         if error is None:
             error = getattr(builtins, site.kind, RuntimeError)(*self._args())
-        if type(error) is AssertionError:
-            plain, error = error, DeviceAssertionError(*error.args)
-            error.__cause__ = plain.__cause__
-            vars(error).update(vars(plain))
-        if (site.arm is not None and explain is None) or site.crosses or site.inherited:
+        error = self.describe(error)
+        if site.number is not None and explain is None:
+            vars(error)[_UNCLAIMED] = self
+        if site.crosses or site.inherited:
             vars(error)[_FAILURE] = self
-        self._describe(error)
         return error
 
     def _args(self) -> tuple[Any, ...]:
@@ -47,7 +46,13 @@ class Failure:
             return site.args
         return (fill(site.args[0], self.values or dict.fromkeys(site.values), site.texts),)
 
-    def _describe(self, error: BaseException) -> None:
+    def describe(self, error: BaseException) -> BaseException:
+        """Add the place to eager's error. A plain `AssertionError` is replaced."""
+        if type(error) is AssertionError:
+            plain, error = error, DeviceAssertionError(*error.args)
+            error.__cause__ = plain.__cause__
+            error.__suppress_context__ = plain.__suppress_context__
+            vars(error).update(vars(plain))
         site, distributed = self.site, torch.distributed
         rank = None
         if distributed.is_available() and distributed.is_initialized():
@@ -61,8 +66,12 @@ class Failure:
             "values": {**self.values, **site.texts} if self.values else dict(site.texts) or None,
             "rank": rank,
         }
+        # The class may forbid `setattr`, and the object may have been raised before.
+        notes = vars(error).setdefault("__notes__", [])
+        is_ours = isinstance(error, DeviceAssertionError) or details.keys() <= vars(error).keys()
+        notes[:] = [note for note in notes if not note.startswith(f"  {site.filename}:")]
         for name, value in details.items():
-            if isinstance(error, DeviceAssertionError) or not hasattr(error, name):
+            if is_ours or not hasattr(error, name):
                 vars(error)[name] = value
         source = linecache.getline(site.filename or "", site.lineno or 0).strip()
         lines = [
@@ -71,7 +80,13 @@ class Failure:
             self.index and f"first failure at index {self.index}",
         ]
         if any(lines):
-            error.add_note("\n".join(f"  {line}" for line in lines if line))
+            notes.insert(0, "\n".join(f"  {line}" for line in lines if line))
+        return error
+
+
+def claim(error: BaseException) -> Failure | None:
+    """The failure behind an error, if the frame whose graph has just failed is to deal with it."""
+    return vars(error).pop(_UNCLAIMED, None)
 
 
 def failure_of(error: BaseException) -> Failure | None:

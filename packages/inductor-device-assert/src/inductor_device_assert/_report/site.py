@@ -35,10 +35,12 @@ class Site:
     annotation: dict[Any, Any] | None = None
     kind: str = "AssertionError"
     """The builtin exception to raise."""
-    arm: int | None = None
-    """Set if `kind` and `args` are only an outline: the number of the code that knows the rest."""
-    replays: bool = False
-    """Whether that code needs the graph's inputs as they were before the call."""
+    number: int | None = None
+    """Set if Dynamo's frame takes the failure over: the check's number on its failure path."""
+    is_outline: bool = False
+    """Whether the real error depends on the call, so that `kind` and `args` only outline it."""
+    intact_inputs: str = ""
+    """Whether the failure path has "needed" or only "wanted" the inputs as before the call."""
     values: dict[str, str] = field(default_factory=dict)
     """The dtypes, by name, of the values that a failure records for the message's fields."""
     texts: dict[str, str] = field(default_factory=dict)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._hooks import threads
-from .._report.failure import Explain
+from .._report.failure import Explain, claim
 from .mailbox import Record, first_error
 from .ranks import agree
 
@@ -41,10 +42,26 @@ class Block:
             if tensor.data_ptr() not in self._originals:
                 self._originals[tensor.data_ptr()] = tensor.data, tensor.data.clone()
 
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Raise any earlier failure, and then run a call that waits as it would outside."""
+        is_capturing = torch.cuda.is_initialized() and threads.capturing()
+        if not is_capturing and (error := self.take_error()):
+            raise error
+        outer = _current.get()
+        _set(None)
+        try:
+            yield
+        finally:
+            _current.set(outer)
+            threads.share_with_backward(self)
+
     def take_error(self, alone_if_none: bool = False) -> BaseException | None:
         """Wait for the device, and return the first failure's error. A group's ranks all must."""
         on_device = first_error(self.records.values())
         error, self._held = self._held or on_device, None
+        if error is not None:
+            claim(error)  # It comes from an earlier call than the one that may be running.
         with torch.inference_mode():
             while self._originals:
                 tensor, original = self._originals.popitem()[1]

@@ -70,7 +70,7 @@ class Layout:
     @property
     def needs_call(self) -> bool:
         """Whether an error depends on the call. If so, the device counts the calls that pass."""
-        return bool(self.watches) or any(site.arm is not None for site in self.sites)
+        return bool(self.watches) or any(site.is_outline for site in self.sites)
 
     def read(self, words: Sequence[int], inputs: Any = None, flags: Any = None) -> Failure:
         key = words[FAILURE] & ~LATCH

@@ -128,7 +128,8 @@ def _stamp_node(node: Node) -> bool:
 
 def _stamp_check(node: Node, condition: Node, values: list[Node], message: str, *rest: Any) -> None:
     key = "val" if "val" in condition.meta else "example_value"
-    site = Site.from_meta(node.meta, (message,), **fields([x.meta[key] for x in values], *rest))
+    shown_fields = fields([x.meta[key] for x in values], *rest)
+    site = Site.from_meta(node.meta, (message,), **shown_fields, **node.meta.get(STATEMENT, {}))
     shown = call_before(node, SHOWN, condition, values)
     everywhere = call_before(node, aten._is_all_true.default if key == "val" else torch.all, shown)
     shown.meta = {**node.meta, key: condition.meta[key]}

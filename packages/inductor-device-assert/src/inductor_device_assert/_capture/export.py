@@ -19,11 +19,14 @@ from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler as Han
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._capture.outline import StandIns
-from .dynamo.arm import Arm
-from .dynamo.speculation import OnlyHarmless, is_undecided
-from .frames import branch_ahead, caller, may_catch, outwards, position
-from .patches import Function, Patches
+from .._hooks.patches import Function, Patches
+from .allowed import OnlyAllowedOps
+from .arm import Arm
+from .flow import IS_KNOWN_PYTHON
+from .frames import branch_ahead, caller, flow_of, outwards, position
+from .inspection import may_catch, only_checks
+from .outline import StandIns
+from .scalars import is_undecided
 
 _ELEMENTWISE: dict[Any, Any] = {
     torch.equal: torch.eq,
@@ -81,6 +84,8 @@ def _exit(original: Function, handler: Any, *error: Any) -> Any:
 
 def _override(original: Function, handler: Any, function: Any, args: Any, kwargs: Any) -> Any:
     """Returns the call to make instead: a function, its arguments and its keywords."""
+    if not IS_KNOWN_PYTHON:
+        return original(handler, function, args, kwargs)
     if function is torch.Tensor.__bool__ and _is_unknown(args[0]):
         if statically_known_true(args[0].numel() == 1) and (taken := _decide(args[0])) is not None:
             return bool, (taken,), {}
@@ -95,13 +100,13 @@ def _override(original: Function, handler: Any, function: Any, args: Any, kwargs
 
 
 def _harmlessly(function: Function, *args: Any, **kwargs: Any) -> Any:
-    with OnlyHarmless():
+    with OnlyAllowedOps():
         return function(*args, **kwargs)
 
 
 def _symbol(original: Any, symbol: torch.SymBool) -> Callable[[], bool]:
     is_ours = _export.get() is not None and not torch.compiler.is_dynamo_compiling()
-    taken = _decide(symbol) if is_ours and is_undecided(symbol) else None
+    taken = _decide(symbol) if is_ours and IS_KNOWN_PYTHON and is_undecided(symbol) else None
     return original.__get__(symbol) if taken is None else taken.__bool__
 
 
@@ -113,16 +118,14 @@ def _open_detours() -> list[_Detour]:
     detours = export.detours if (export := _export.get()) else []
     if detours:
         running = set(outwards(sys._getframe()))
-        detours[:] = [
-            d for d in detours if d.frame in running and position(d.frame)[1] in d.positions
-        ]
+        detours[:] = [d for d in detours if d.frame in running and position(d.frame) in d.positions]
     return detours
 
 
 def _decide(condition: Any) -> bool | None:
     """Which way the caller's branch should go, or None if it is more than a check."""
     frame = caller()
-    flow, at = position(frame)[0], branch_ahead(frame)
+    flow, at = flow_of(frame.f_code), branch_ahead(frame)
     if at is None or (export := _export.get()) is None:
         return None
     export.owed = [arm for arm in export.owed if not (arm[0] is frame and at in arm[1])]
@@ -136,7 +139,7 @@ def _decide(condition: Any) -> bool | None:
     # Only one arm can run. The one that comes first leads on to the other, or to an error.
     arms = {value: flow.settle(start, also=["POP_TOP"]) for value, start in starts.items()}
     taken = min(arms, key=lambda value: (flow.place(arms[value]) == join, arms[value]))
-    if not flow.only_checks(flow.between(starts[taken], join)):
+    if not only_checks(frame, flow.between(starts[taken], join)):
         return None
     other, skipped = flow.place(arms[not taken]), _truth(condition, not taken)
     for detour in _open_detours():
@@ -152,9 +155,7 @@ def _add_check(export: _Export, frame: FrameType, arm: Arm, condition: Any, want
     """Assert in place of the raising arm. Returns False if a handler could catch its error."""
     make = StandIns(trust_numbers=True)
     values = {name: make.of(frame.f_locals.get(name)) for name in arm.locals + arm.cells}
-    outline = make.outline(
-        lambda: arm.run(values, make.scope(frame.f_globals)), arm.only_error_class(frame.f_globals)
-    )
+    outline = arm.outline(make, values, frame.f_globals)
     if may_catch(frame, outline.type):
         return False
     holds = _truth(condition, want)

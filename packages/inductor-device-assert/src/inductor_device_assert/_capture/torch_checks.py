@@ -15,10 +15,13 @@ def assert_(default: str, condition: Any, message: Any) -> None:
 
 
 def check_with(default: str, error_type: Any, cond: Any, message: Any = None) -> None:
-    if not cond:
-        if message is None:
-            raise error_type(default)
-        raise error_type(str(message() if callable(message) else message))
+    # Only an arm with no branch of its own counts as plain formatting.
+    text = default if message is None else message
+    if callable(text):
+        if not cond:
+            raise error_type(str(text()))
+    elif not cond:
+        raise error_type(str(text))
 
 
 def check_all_with(default: str, error_type: Any, cond: Any, message: Any = None) -> None:

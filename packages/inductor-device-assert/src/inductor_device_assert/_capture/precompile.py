@@ -7,8 +7,8 @@ from typing import Any
 
 from torch._dynamo.package import CompilePackage
 
-from ..._fingerprint import fingerprint
-from ..patches import Function, Patches
+from .._fingerprint import fingerprint
+from .._hooks.patches import Function, Patches
 
 
 def apply(patches: Patches) -> None:

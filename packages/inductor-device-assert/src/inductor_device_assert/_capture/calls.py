@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch._dynamo import symbolic_convert
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
 from torch._dynamo.variables import (
     UserDefinedClassVariable,
     UserDefinedObjectVariable,
@@ -17,17 +18,17 @@ from torch._dynamo.variables import (
     VariableTracker,
 )
 from torch._dynamo.variables.builder import SourcelessBuilder
+from torch._dynamo.variables.misc import DebuggingVariable
 from torch.distributions import Distribution
 from torch.distributions.utils import lazy_property
 
-from ..._capture import branching
-from ..ops import ASSUMES, CHECK
-from ..patches import Function, Patches
-from . import scalars
-from .capture import assumed, assumptions
-from .catching import may_catch
+from .._hooks.ops import ASSUMES, CHECK
+from .._hooks.patches import Function, Patches
+from . import scalars, skippable, torch_checks
+from .checks import add_call, assumed, mark, may_break
+from .flow import is_call
 from .scalars import Scalar, call, is_single
-from .speculation import Attempt, is_enabled, is_exporting, may_reach_check
+from .trace import Attempt, current, position
 
 _MAKERS: dict[str, Any] = {
     "item": scalars.item,
@@ -37,15 +38,15 @@ _MAKERS: dict[str, Any] = {
 }
 _FUNCTIONS = {torch.is_nonzero: "is_nonzero", torch.equal: "equal", torch.allclose: "allclose"}
 _CHECKS: dict[Any, tuple[Any, ...]] = {
-    torch._assert: (branching.assert_,),
-    torch._check: (branching.check_with, RuntimeError),
-    torch._check_index: (branching.check_with, IndexError),
-    torch._check_value: (branching.check_with, ValueError),
-    torch._check_type: (branching.check_with, TypeError),
-    torch._check_not_implemented: (branching.check_with, NotImplementedError),
-    torch._check_with: (branching.check_with,),
-    torch._check_tensor_all: (branching.check_all_with, RuntimeError),
-    torch._check_tensor_all_with: (branching.check_all_with,),
+    torch._assert: (torch_checks.assert_,),
+    torch._check: (torch_checks.check_with, RuntimeError),
+    torch._check_index: (torch_checks.check_with, IndexError),
+    torch._check_value: (torch_checks.check_with, ValueError),
+    torch._check_type: (torch_checks.check_with, TypeError),
+    torch._check_not_implemented: (torch_checks.check_with, NotImplementedError),
+    torch._check_with: (torch_checks.check_with,),
+    torch._check_tensor_all: (torch_checks.check_all_with, RuntimeError),
+    torch._check_tensor_all_with: (torch_checks.check_all_with,),
 }
 
 
@@ -53,21 +54,42 @@ def apply(patches: Patches) -> None:
     patches.wrap(symbolic_convert.InstructionTranslatorBase, "call_function", _call_function)
 
 
-def _call_function(original: Function, tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
-    result = _special(tx, callee.realize(), args, kwargs)
-    return original(tx, callee, args, kwargs) if result is None else tx.push(result)
+def _call_function(original: Function, tx: Translator, callee: Any, args: Any, kwargs: Any) -> None:
+    trace = current()
+    if is_call(tx.current_instruction.opname):
+        trace.visits[id(tx.f_code), position(tx)] += 1
+    owner, name, function = _parts(callee.realize())
+    trace.effects.drops_log |= type(callee.realize()) is DebuggingVariable and tx is not trace.root
+    if (result := _special(tx, owner, name, function, args, kwargs)) is not None:
+        return tx.push(result)
+    if not trace.skipped_from:
+        return original(tx, callee, args, kwargs)
+    with skippable.call(tx, callee.realize(), owner, name, function, [args, kwargs]):
+        return original(tx, callee, args, kwargs)
 
 
-def _special(tx: Any, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def _parts(callee: VariableTracker) -> tuple[Any, str, Any]:
+    """A method's object and name, or a function. Which variables hold them varies by release."""
     fields = vars(callee)
     if "obj" in fields:
-        name = fields.get("name") or fields.get("method_name")
-        if (name in _MAKERS or name == "tolist") and callee.obj.is_tensor():
-            return _from_tensor(tx, name, [callee.obj, *args], kwargs)
-        return None
-    function = fields.get("value", fields.get("fn", getattr(type(callee), "_fn", None)))
+        return fields["obj"], fields.get("name") or fields.get("method_name") or "", None
+    return None, "", fields.get("value", fields.get("fn", getattr(type(callee), "_fn", None)))
+
+
+def _special(
+    tx: Translator, owner: Any, name: str, function: Any, args: list[Any], kwargs: dict[str, Any]
+) -> Any:
+    """The call's result, or None if Dynamo is to trace it."""
+    trace = current()
     if function is CHECK:
         return _check(tx, *args)
+    if not trace.is_enabled:
+        # torch 2.11 can't trace this call. Later releases turn it into the same node.
+        is_assert = function is torch._assert and len(args) == 2 and not may_break(tx)
+        is_literal = is_assert and is_single(args[0]) and args[1].is_python_constant()
+        return _assert_async(tx, *args, is_statement=True) if is_literal else None
+    if (name in _MAKERS or name == "tolist") and owner.is_tensor():
+        return _from_tensor(tx, name, [owner, *args], kwargs)
     if not issubclass(type(function), (types.FunctionType, types.BuiltinFunctionType, type)):
         return None
     if function in _FUNCTIONS and args:
@@ -77,12 +99,12 @@ def _special(tx: Any, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> A
         if type(scalar) is not Scalar and function is not abs and _is_tensor(scalar):
             scalar = _from_tensor(tx, "item", args, {})
         return scalars.FUNCTIONS[function](tx, scalar) if type(scalar) is Scalar else None
-    if function is torch.distributions.constraints.is_dependent and is_enabled(tx):
-        return _inline(tx, branching.is_dependent, args, kwargs)
+    if function is torch.distributions.constraints.is_dependent:
+        return _inline(tx, torch_checks.is_dependent, args, kwargs)
     if function is getattr and tx.f_code is Distribution.__init__.__code__:
         return _lazy_property(*args)
-    if function is torch._assert_async and assumptions(tx) and not kwargs:
-        return _assuming(tx, function, *args)
+    if function is torch._assert_async and trace.assumptions and not kwargs:
+        return _assert_async(tx, *args, is_statement=False)
     if function in _CHECKS:
         return _as_branch(tx, function, args, kwargs)
     return None
@@ -95,7 +117,7 @@ def _lazy_property(owner: Any, name: Any) -> Any:
     return UserDefinedObjectVariable(copy.copy(found)) if is_lazy else None
 
 
-def _inline(tx: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def _inline(tx: Translator, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     return tx.inline_user_function_return(UserFunctionVariable(function), args, kwargs)
 
 
@@ -106,13 +128,13 @@ def _is_tensor(variable: Any) -> bool:
     return hasattr(variable._cache, "source") and isinstance(variable.peek_value(), torch.Tensor)
 
 
-def _from_tensor(tx: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    if not (is_enabled(tx) and args[0].is_tensor()):
+def _from_tensor(tx: Translator, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if not args[0].is_tensor():
         return None
     attempt, meta = Attempt(tx), args[0].as_proxy().node.meta
     is_item = name not in ("equal", "allclose")
     fits = not is_item or (is_single(args[0]) and "read_by_python" not in meta)
-    if name in _MAKERS and fits and attempt.is_open and may_reach_check(tx):
+    if name in _MAKERS and fits and attempt.begin(tx):
         if is_item:
             meta["scalar_attempt"] = attempt
         with attempt.trying():
@@ -124,22 +146,22 @@ def _from_tensor(tx: Any, name: str, args: list[Any], kwargs: dict[str, Any]) ->
     return None
 
 
-def _as_branch(tx: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def _as_branch(tx: Translator, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     stand_in, *bound = _CHECKS[function]
     args = [*(SourcelessBuilder.create(tx, value) for value in bound), *args]
-    position = 0 if stand_in is branching.assert_ else 1
+    position = 0 if stand_in is torch_checks.assert_ else 1
     condition = args[position] if len(args) > position else None
     if condition is None:
         return None
-    if stand_in is branching.check_with:
+    if stand_in is torch_checks.check_with:
         # An exported program keeps torch's own form, from which its readers learn an int's range.
         fits = type(condition) is Scalar and condition.kind is bool
-        fits = fits and not (is_exporting(tx) and condition.attempt.is_integer)
-    elif stand_in is branching.check_all_with:
+        fits = fits and not (current().is_exporting and condition.attempt.is_integer)
+    elif stand_in is torch_checks.check_all_with:
         fits = condition.is_tensor() and scalars.example(condition).dtype == torch.bool
     else:
         fits = type(condition) is Scalar or condition.is_tensor()
-    if not (fits and (is_enabled(tx) or stand_in is branching.assert_)):
+    if not fits:
         return None
     return _inline(tx, stand_in, [SourcelessBuilder.create(tx, _default_message()), *args], kwargs)
 
@@ -153,18 +175,21 @@ def _default_message() -> str:
     raise AssertionError("torch._check(False) did not raise")
 
 
-def _check(tx: Any, condition: Any, *rest: Any) -> VariableTracker:
-    if may_catch(tx, tx.current_instruction, AssertionError, RuntimeError):
+def _check(tx: Translator, *args: Any) -> VariableTracker:
+    if (result := add_call(tx, CHECK, *args)) is None:
         symbolic_convert.unimplemented(
             gb_type="check() that only eager can run",
-            context=str(condition),
-            explanation="A handler in the compiled function could catch the error.",
-            hints=["Move the `try` outside the compiled function."],
+            context=str(args[0]),
+            explanation="The graph could not raise its error as eager does.",
+            hints=["Move any `try` around it outside the compiled function."],
         )
-    return _assuming(tx, CHECK, condition, *rest)
+    return result
 
 
-def _assuming(tx: Any, op: Any, condition: Any, *rest: Any) -> VariableTracker:
-    result = call(tx, op, assumed(tx, condition), *rest)
-    next(node for node in reversed(tx.output.graph.nodes) if node.target is op).meta[ASSUMES] = True
+def _assert_async(tx: Translator, condition: Any, *message: Any, is_statement: bool) -> Any:
+    result = call(tx, torch._assert_async, assumed(tx, condition), *message)
+    node = next(iter(reversed(tx.output.graph.nodes)))
+    node.meta[ASSUMES] = True
+    if is_statement:
+        mark(tx, node, args=node.args[1:])
     return result

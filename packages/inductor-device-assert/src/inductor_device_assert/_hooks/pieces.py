@@ -12,9 +12,9 @@ from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import VariableTracker
 
-from ..._runtime.pieces import whole
-from ..patches import Function, Patches
-from .scalars import example
+from .._capture.scalars import example
+from .._runtime.pieces import whole
+from .patches import Function, Patches
 
 
 def apply(patches: Patches) -> None:

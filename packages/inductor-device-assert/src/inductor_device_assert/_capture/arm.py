@@ -6,17 +6,15 @@ import builtins
 import copy
 import dis
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from types import CellType, CodeType, FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch._dynamo import bytecode_transformation as bytecode
 
-from ..._capture.flow import Flow
-from ..._capture.outline import Outline, StandIns, is_error_class
-
-if TYPE_CHECKING:
-    from .variables import Variables
+from .allowed import only_evaluates
+from .flow import Flow, starts_assert
+from .outline import Needs, Outline, StandIns, is_error_class
 
 
 class Arm:
@@ -34,14 +32,11 @@ class Arm:
         }
         self.cells = tuple(sorted(used & {*code.co_cellvars, *code.co_freevars}))
         self.locals = tuple(sorted(used - set(self.cells)))
-        self.names = {
-            *(i.argval for i in body if i.opcode in dis.hasname),
-            *(name for i in body if isinstance(i.argval, CodeType) for name in all_names(i.argval)),
-        }
-        """The globals and attributes that it mentions."""
         self.globals = {i.argval for i in body if i.opname == "LOAD_GLOBAL"}
-        self._asserts = any(i.opname == "LOAD_ASSERTION_ERROR" for i in body)
-        self._stores = any(i.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for i in body)
+        self.lines = {(code.co_filename, i.positions and i.positions.lineno) for i in body}
+        self._asserts = any(map(starts_assert, body))
+        self._branches = any("_IF_" in i.opname for i in body)
+        self._only_evaluates = all(only_evaluates(i.opname) or "RAISE" in i.opname for i in body)
         self._code = self._assemble(code, body, copies[positions[0]])
 
     def _assemble(self, code: CodeType, body: list[Any], start: Any) -> CodeType:
@@ -66,36 +61,31 @@ class Arm:
         }
         return bytecode.clean_and_assemble_instructions(prefix + body, keys, options)[1]
 
-    def run(self, values: dict[str, Any], scope: dict[str, Any]) -> None:
+    def run(self, values: Mapping[str, Any], scope: dict[str, Any]) -> None:
         """Raise. A variable with no value is one that the arm itself assigns."""
         cells = tuple(CellType(values.get(name)) for name in self.cells)
         FunctionType(self._code, scope, closure=cells)(*map(values.get, self.locals))
 
-    def outline(self, variables: Variables | None, scope: Any, stand_ins: StandIns) -> Outline:
-        def run() -> None:
-            if variables is None:
-                values = {name: stand_ins.unknown() for name in self.locals + self.cells}
-                self.run(values, stand_ins.scope(scope))
-            else:
-                self.run(*variables.stand_ins(stand_ins))
+    def outline(
+        self, make: StandIns, values: dict[str, Any], scope: dict[str, Any], guarded: Any = ()
+    ) -> Outline:
+        """`values` are stand-ins. `guarded` are those of the real `scope` that can't change."""
+        stand_ins = make.scope(scope)
+        stand_ins.update(guarded)
+        outline = make.outline(lambda: self.run(values, stand_ins), self._only_error_class(scope))
+        if not self._only_evaluates:
+            outline.needs = Needs.PYTHON
+        if self._branches and outline.needs:  # Real values may take a path that stand-ins did not.
+            outline.type, outline.needs = self._only_error_class(scope), Needs.PYTHON
+        return outline
 
-        stand_ins.exact &= not self._stores
-        return stand_ins.outline(run, self.only_error_class(scope))
-
-    def only_error_class(self, scope: dict[str, Any]) -> type[BaseException] | None:
-        named = (scope.get(name, getattr(builtins, name, None)) for name in self.names)
-        classes = set(filter(is_error_class, named))
-        if self._asserts:
-            classes.add(AssertionError)
+    def _only_error_class(self, scope: dict[str, Any]) -> type[BaseException] | None:
+        named = (scope.get(name, getattr(builtins, name, None)) for name in self.globals)
+        classes = set(filter(is_error_class, named)) | (
+            {AssertionError} if self._asserts else set()
+        )
         return classes.pop() if len(classes) == 1 else None
 
 
 def _names(argument: Any) -> tuple[str, ...]:
     return argument if isinstance(argument, tuple) else (argument,)
-
-
-def all_names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from all_names(constant)

@@ -1,0 +1,220 @@
+"""What a compiled frame does when a check fails whose error is not a constant.
+
+Dynamo's bytecode calls the graph through a wrapper. When the graph fails, the wrapper returns a
+function instead of the graph's outputs, and the frame ends by calling that with its own arguments.
+Inside `deferred()` the frame is long gone by then, and the error is built from its `Variables`.
+"""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from types import CodeType
+from typing import Any
+
+import torch
+from torch._dynamo import bytecode_transformation as bytecode
+from torch._dynamo.codegen import PyCodegen
+from torch._dynamo.eval_frame import reset_code, set_code_exec_strategy
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._guards import Source
+from torch.fx import GraphModule
+
+from .._hooks.graphs import calls, graphs
+from .._hooks.ops import evidence
+from .._hooks.patches import Function, Patches
+from .._report.failure import Explain, Failure, claim
+from .._runtime.block import current_block
+from .arm import Arm
+from .outline import Needs, StandIns
+from .replay import Replay
+from .second_run import Spot, Tripwire, argument_names, bind
+from .trace import current
+from .variables import Values, Variables
+
+_UNTRACED = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+
+
+def apply(patches: Patches) -> None:
+    patches.wrap(OutputGraph, "call_user_compiler", _compile)
+    patches.wrap(PyCodegen, "make_call_generated_code", _call_graph)
+    # A GraphModule reads the traceback of any error that passes through it. With `fullgraph`,
+    # Dynamo would replace that error with its own, about the generators in this code.
+    for function in (traceback.walk_tb, traceback.StackSummary.extract):
+        set_code_exec_strategy(function.__code__, _UNTRACED)
+        patches.on_undo(partial(reset_code, function.__code__))
+
+
+@dataclass
+class Check:
+    """How to raise one check's error. A call such as `check()` has no arm."""
+
+    runs_again: bool
+    spot: Spot | None
+    arm: Arm | None = None
+    variables: Variables | None = None
+    replays: bool = False
+    is_reused: bool = False
+    """Whether it is in a region that is traced once and run many times."""
+
+    @property
+    def needs(self) -> Needs:
+        return self.variables.outline.needs if self.variables else Needs.NOTHING
+
+
+class FailurePath:
+    def __init__(self, code: CodeType, scope: dict[str, Any]) -> None:
+        self.checks: list[Check] = []
+        self.sources: dict[Source, int] = {}
+        """What the messages read from outside the graph. They follow the graph's own arguments."""
+        self.replay: Replay | None = None
+        self._code, self._scope = code, scope
+        self._globals: dict[tuple[int, str], dict[str, Any]] = {}
+
+    def add(self, check: Check) -> int:
+        if check.needs and check.arm and check.variables:
+            for source in check.variables.sources:
+                self.sources.setdefault(source, len(self.sources))
+            scope = check.variables.scope
+            self._globals |= {(id(scope), name): scope for name in check.arm.globals & scope.keys()}
+        self.checks.append(check)
+        return len(self.checks) - 1
+
+    def wrap(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        inputs = slice(-len(self.sources) or None)
+        has_messages = any(check.needs for check in self.checks)
+        waits = any(check.needs is Needs.PYTHON for check in self.checks)
+
+        def call(*args: Any) -> Any:
+            try:
+                if not has_messages or (block := current_block()) is None:
+                    return compiled(*args[inputs])
+                if waits and block.group is None:
+                    with block.suspended():
+                        return compiled(*args[inputs])
+                block.explain = self._explainer(args)
+                try:
+                    return compiled(*args[inputs])
+                finally:
+                    block.explain = None
+            except BaseException as error:
+                if (failure := claim(error)) is None:
+                    raise
+            return torch._dynamo.disable(partial(self._fail, failure, args).__call__)
+
+        set_code_exec_strategy(call.__code__, _UNTRACED)
+        return call
+
+    def _fail(self, failure: Failure, args: Sequence[Any], *frame: Any) -> Any:
+        """Raise eager's error. This returns only if a handler in the frame catches it."""
+        check = self.checks[failure.site.number or 0]
+        if not check.runs_again:
+            raise failure.error(self._explainer(args))
+        substitute = partial(failure.error, self._explainer(args, may_replay=False))
+        tripwire = check.spot and Tripwire(check.spot, substitute)
+        lines = {
+            (failure.site.filename, failure.site.lineno),
+            *(check.arm.lines if check.arm else ()),
+        }
+        try:
+            with tripwire or nullcontext():
+                result = bind(self._code, self._scope, frame)()
+            if tripwire and tripwire.has_raised:
+                return result
+        except torch.OutOfMemoryError:
+            pass  # Eager may need more memory than the graph did.
+        except BaseException as error:
+            passed = traceback.walk_tb(error.__traceback__)
+            if lines.isdisjoint((f.f_code.co_filename, line) for f, line in passed):
+                raise
+            if (described := failure.describe(error)) is error:
+                raise
+            substitute = partial(described.with_traceback, error.__traceback__)
+            described.__context__ = error.__context__
+        raise substitute()
+
+    def _explainer(self, args: Sequence[Any], may_replay: bool = True) -> Explain:
+        """It may run many calls later, by when a global such as a step counter has moved on."""
+        then = {key: scope.get(key[1]) for key, scope in self._globals.items()}
+        return partial(self._run_arm, args, then, self.replay if may_replay else None)
+
+    def _run_arm(
+        self, args: Sequence[Any], then: Any, replay: Replay | None, number: int
+    ) -> BaseException | None:
+        check, split = self.checks[number], len(args) - len(self.sources)
+        if not (check.needs and check.arm and (variables := check.variables)):
+            return None
+
+        def scope(real: dict[str, Any]) -> dict[str, Any]:
+            moved = {n: v for (at, n), v in then.items() if at == id(real) and real.get(n) is not v}
+            return real | moved if moved else real
+
+        kind = variables.outline.type
+        found = replay.run(number, args[:split]) if replay and check.replays else None
+        computed = found or list(map(StandIns(trust_numbers=True).tensor, variables.examples))
+        loaded = [args[split + self.sources[source]] for source in variables.sources]
+        try:
+            if variables.is_complete:
+                values = variables.rebuild(Values(loaded, computed, scope))
+                check.arm.run(values, scope(variables.scope))
+        except BaseException as error:
+            if found or check.needs < Needs.SIZES or isinstance(error, kind or ()):
+                return error.with_traceback(None)
+        with suppress(TypeError):  # The arm could not do without a real value.
+            return kind and kind.__new__(kind, *variables.outline.args or "?")
+        return None
+
+
+def _compile(original: Function, output: OutputGraph, gm: GraphModule, *args: Any, **k: Any) -> Any:
+    if (trace := current(None)) is None:  # Dynamo compiles a specialization at its first call.
+        return original(output, gm, *args, **k)
+    if trace.departs and output.random_calls:
+        trace.stand_aside("Dynamo calls `random` before the graph, whether or not the check passes")
+    if trace.departs and trace.effects.drops_log and not trace.root.one_graph:
+        trace.stand_aside("Dynamo drops the log messages of the functions that it inlines")
+    if path := trace.failure_path:
+        for check in path.checks:
+            is_foreign = check.is_reused and (trace.effects.obstacle() or trace.effects.custom_op())
+            check.runs_again &= not (is_foreign or output.random_calls)
+        if any(check.replays for check in path.checks):
+            path.replay = Replay(gm)
+            for module in graphs(gm):
+                for node in calls(module.graph, evidence):
+                    module.graph.erase_node(node)
+                module.recompile()
+    return original(output, gm, *args, **k)
+
+
+def _call_graph(original: Function, codegen: PyCodegen, name: str) -> None:
+    output = codegen.tx.output
+    if (path := current().failure_path) is None:
+        return original(codegen, name)
+    original(codegen, output.install_global("__checked", path.wrap(output.global_scope[name])))
+
+    count, emitted = len(output.graphargs), codegen._output
+    end = 1 + max(at for at, instruction in enumerate(emitted) if instruction.opname == "CALL")
+    after = emitted[end:]
+    del emitted[end - len(bytecode.create_call_function(count, False)) :]
+    codegen.foreach(path.sources)
+    codegen.extend_output(bytecode.create_call_function(count + len(path.sources), False))
+
+    # The bytecode of `if callable(outputs): return outputs(*arguments, *closure)`.
+    code, create = codegen.tx.f_code, bytecode.create_instruction
+    passed, names = create("NOP"), argument_names(code)
+    jump = "POP_JUMP_IF_TRUE" if sys.version_info >= (3, 12) else "POP_JUMP_FORWARD_IF_TRUE"
+    kind = [create("COPY", arg=1), codegen.create_load_attr("__class__")]
+    test = [codegen.create_load_const_unchecked(type(bind)), create("IS_OP", arg=1)]
+    codegen.extend_output([*kind, *test, create(jump, target=passed), create("PUSH_NULL")])
+    if sys.version_info < (3, 13):
+        codegen.append_output(create("SWAP", arg=2))
+    for name in names:
+        opname = "LOAD_DEREF" if name in code.co_cellvars else "LOAD_FAST"
+        codegen.append_output(create(opname, argval=name))
+    codegen.extend_output([codegen.create_load_closure(name) for name in code.co_freevars])
+    codegen.extend_output(bytecode.create_call_function(len(names) + len(code.co_freevars), False))
+    codegen.extend_output([create("RETURN_VALUE"), passed, *after])

@@ -1,0 +1,133 @@
+"""Judge code that non-strict export is about to run, by the values that its names have now.
+
+Export runs the real Python, so nothing can be taken back once it has happened.
+"""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+import torch
+
+from . import allowed
+from .flow import Flow
+from .frames import flow_of, outwards, position
+from .handlers import Raised, catches, is_with, may_swallow
+from .outline import attribute, is_literal
+
+_TRACERS = ("torch.", "inductor_device_assert.", "fx_meta_propagate.")
+"""Their frames lie between the model's own, and are not part of the program."""
+_OPAQUE = object()
+_DATA = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, range, slice)
+
+
+def only_checks(frame: FrameType, positions: set[int]) -> bool:
+    """Whether the code can raise, and short of that is known to do nothing but evaluate."""
+    flow = flow_of(frame.f_code)
+    raises = any(flow.instructions[at].opname == "RAISE_VARARGS" for at in positions)
+    return raises and _only_evaluates(frame.f_code, positions, _names(frame), depth=0)
+
+
+def may_catch(innermost: FrameType, raised: Raised) -> bool:
+    for frame in outwards(innermost):
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith("torch.export"):
+            break
+        flow = flow_of(frame.f_code)
+        for start in () if module.startswith(_TRACERS) else flow.handlers(position(frame)):
+            if is_with(flow, start):
+                if _may_swallow(frame, flow, start):
+                    return True
+            elif catches(flow, frame.f_globals, start, raised):
+                return True
+    return False
+
+
+def _names(frame: FrameType) -> dict[str, Any]:
+    return {**vars(builtins), **frame.f_globals, **frame.f_locals}
+
+
+def _may_swallow(frame: FrameType, flow: Flow, handler: int) -> bool:
+    """The frame does not show its context managers, so look at what the `with` line names."""
+    body = next(at for at in range(len(flow.instructions)) if handler in flow.handlers(at))
+    lines = [i.positions and i.positions.lineno for i in flow.instructions[:body]]
+    item = [at for at in range(body) if lines[at] and lines[at] >= (lines[-1] or 0)]
+    managers = []
+    for value in _loaded(flow, item, _names(frame)):
+        if hasattr(value, "__exit__"):
+            managers.append(value)
+        elif inspect.isroutine(value) and inspect.isgeneratorfunction(inspect.unwrap(value)):
+            managers.append(inspect.unwrap(value).__code__)
+    return any(map(may_swallow, managers))
+
+
+def _only_evaluates(code: CodeType, positions: Iterable[int], names: Any, depth: int) -> bool:
+    """With nothing in reach but data and pure functions, allowed bytecode can have no effect."""
+    flow = flow_of(code)
+    rest = [at for at in sorted(positions) if not _only_raises(flow, at)]
+    opnames = {flow.instructions[at].opname for at in rest}
+    return (
+        "STORE_DEREF" not in opnames
+        and all(map(allowed.only_evaluates, opnames))
+        and all(_is_inert(value, depth) for value in _loaded(flow, rest, names))
+    )
+
+
+def _only_raises(flow: Flow, at: int) -> bool:
+    names = {flow.instructions[following].opname for following in flow.between(at, None)}
+    return names.isdisjoint(["RETURN_VALUE", "RETURN_CONST", "YIELD_VALUE", "JUMP_BACKWARD"])
+
+
+def _loaded(flow: Flow, positions: Iterable[int], names: Mapping[str, Any]) -> Iterator[Any]:
+    """The value of each dotted name in the code. A name that is not known is an inert local."""
+    value: Any = None
+    for instruction in (flow.instructions[at] for at in positions):
+        name = instruction.argval
+        if instruction.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+            yield value
+            is_name = instruction.opcode in (*dis.haslocal, *dis.hasfree, dis.opmap["LOAD_GLOBAL"])
+            *others, value = (
+                map(names.get, name if type(name) is tuple else [name]) if is_name else [None]
+            )
+            yield from others
+            if isinstance(name, CodeType):
+                yield _OPAQUE
+        elif value is None or isinstance(value, _DATA):
+            value = None if allowed.is_reading_method(name) else _OPAQUE
+        else:
+            owner, value = value, _attribute(value, name)
+            if isinstance(value, FunctionType) and name in dir(type(owner)):
+                value = value.__get__(owner)
+    yield value
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    try:
+        return attribute(owner, name)
+    except AttributeError:
+        return _OPAQUE
+
+
+def _is_inert(value: Any, depth: int) -> bool:
+    if type(value) in (list, tuple, dict):
+        return all(_is_inert(x, depth) for x in (value.values() if type(value) is dict else value))
+    if is_literal(value) or isinstance(value, _DATA):
+        return True
+    if any(value is builtin for builtin in allowed.BUILTINS):
+        return value not in (getattr, super, type)
+    if inspect.isroutine(value) and allowed.is_math(value):
+        return True
+    if not isinstance(function := getattr(value, "__func__", value), FunctionType) or depth > 4:
+        return False
+    code, closure = function.__code__, inspect.getclosurevars(function).nonlocals
+    names = {**vars(builtins), **function.__globals__, **dict.fromkeys(code.co_varnames), **closure}
+    if inspect.ismethod(value):
+        names[code.co_varnames[0]] = value.__self__
+    defaults = [function.__defaults__, function.__kwdefaults__]
+    everything = range(len(flow_of(code).instructions))
+    return _is_inert(defaults, depth) and _only_evaluates(code, everything, names, depth + 1)
