@@ -200,7 +200,7 @@ def arm_sees_the_current_step(compiled):
 
 @dataclasses.dataclass
 class Transaction:
-    events: list = dataclasses.field(default_factory=list)
+    events: list
 
     def __enter__(self):
         return self
@@ -211,13 +211,13 @@ class Transaction:
 
 @whole
 def context_manager_rolls_back(compiled):
-    def program(x, transaction):
-        with transaction:
+    def program(x, events):
+        with Transaction(events):
             if x.sum() > 0:
                 raise ValueError("positive")
             return x + 1
 
-    return attempt(compiled(program), T([1.0]), events := Transaction()), events
+    return attempt(compiled(program), T([1.0]), events := []), events
 
 
 @whole
@@ -318,17 +318,17 @@ def random_failure_is_raised_where_it_happened(compiled):
     class Retry(Exception):
         pass
 
-    def program(x, transaction, w):
+    def program(x, events, w):
         for step in range(2):
-            with transaction:
-                transaction.events.append(step)
+            with Transaction(events):
+                events.append(step)
                 if F.dropout(x, 0.5).sum() * step > 0:
                     raise Retry(step)
         w.add_(1)
 
     function, seen = compiled(program), []
     for _ in range(200):
-        events, w = Transaction(), torch.zeros(())
+        events, w = [], torch.zeros(())
         seen.append(repr((attempt(function, torch.ones(1), events, w), events, w)))
     return sorted(set(seen)), 70 < sum("Retry" in outcome for outcome in seen) < 130
 
@@ -492,7 +492,7 @@ def skips_a_call(x, log):
 
 
 def draws_in_python(x, log):
-    if (x * random.random() < 0).any():
+    if (x * random.uniform(1, 2) < 0).any():
         raise ValueError
 
 

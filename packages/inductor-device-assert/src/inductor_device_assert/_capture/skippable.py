@@ -86,12 +86,16 @@ def _is_polyfill(tx: Translator) -> bool:
 
 def _require_private_iterators(attempt: Attempt, operands: Any) -> None:
     for variable in _reachable(operands):
-        if type(variable) is not Scalar and hasattr(_type_of(variable), "__next__"):
+        if type(variable) is not Scalar and _is_iterator(variable):
             _require_private(attempt, variable)
 
 
-def _type_of(variable: Any) -> type:
-    return variable.python_type() if variable.is_realized() else variable.peek_type()
+def _is_iterator(variable: Any) -> bool:
+    try:
+        kind = variable.python_type() if variable.is_realized() else variable.peek_type()
+    except NotImplementedError:  # A cell has no type, and in some releases nor has an iterator.
+        return isinstance(variable, v.IteratorVariable)
+    return hasattr(kind, "__next__")
 
 
 def _require_private(attempt: Attempt, item: v.VariableTracker) -> bool:
