@@ -9,7 +9,6 @@ import zipfile
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import TYPE_CHECKING
-from unittest import mock
 
 from ._table import printable
 
@@ -59,12 +58,10 @@ def _load(path: str) -> "ExportedProgram":
     # torch logs why it failed, tries an older format, and then raises an error about that one.
     logged = logging.handlers.BufferingHandler(capacity=100)
     logger = logging.getLogger("torch.export")
+    before = logger.handlers, logger.propagate
+    logger.handlers, logger.propagate = [logged], False
     try:
-        with (
-            mock.patch.multiple(logger, handlers=[logged], propagate=False),
-            warnings.catch_warnings(action="ignore"),
-            open(path, "rb") as file,
-        ):
+        with warnings.catch_warnings(action="ignore"), open(path, "rb") as file:
             return torch.export.load(file)
     except Exception as error:
         causes = (record.exc_info[1] for record in logged.buffer if record.exc_info)
@@ -73,6 +70,8 @@ def _load(path: str) -> "ExportedProgram":
             cause = cause.__cause__
         reason = str(cause).strip().partition("\n")[0][:300] or type(cause).__name__
         raise _Unreadable(f"torch {torch.__version__} can't load it: {reason}") from error
+    finally:
+        logger.handlers, logger.propagate = before
 
 
 def _check_archive(path: str) -> None:

@@ -16,7 +16,7 @@ from torch.fx import Node
 from .._graph import ops
 from .._graph.model import Model
 from .._match import Sketch, assign, sketch
-from .._report.report import Unmatched
+from .._report.findings import Unmatched
 from .etdump import Run
 
 if TYPE_CHECKING:

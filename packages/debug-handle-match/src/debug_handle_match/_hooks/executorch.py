@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
@@ -26,9 +25,12 @@ _CLONE = ops.edge.dim_order_ops._clone_dim_order.default
 @contextmanager
 def _listing_ops_once() -> Iterator[None]:
     """torch loads all its composite ops again for each namespace: 225 times in one lowering."""
-    name = "_materialize_cpp_cia_ops"
-    with mock.patch.object(export_utils, name, functools.cache(getattr(export_utils, name))):
+    original = export_utils._materialize_cpp_cia_ops
+    export_utils._materialize_cpp_cia_ops = functools.cache(original)
+    try:
         yield
+    finally:
+        export_utils._materialize_cpp_cia_ops = original
 
 
 @_listing_ops_once()

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from .._graph import ops
 from .._graph.model import Model
-from .._report.report import Row
+from .._report.findings import Row
 from . import indices
 from .distance import decibels, difference, distance, finite, numbers, relative
 from .jitter import Suspect, unexplained

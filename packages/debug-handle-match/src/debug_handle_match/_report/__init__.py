@@ -1,5 +1,1 @@
-"""Verdicts become `rows` of a `report`, which is shown as `text` or `html`."""
-
-from .report import Report, Row, Unmatched
-
-__all__ = ["Report", "Row", "Unmatched"]
+"""Verdicts become the `rows` of a `report`, whose `findings` are shown as `text` or `html`."""

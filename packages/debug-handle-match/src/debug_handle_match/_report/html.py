@@ -2,12 +2,9 @@
 
 import math
 from html import escape
-from typing import TYPE_CHECKING
 
+from .findings import Findings, Row
 from .text import HEADINGS, cells, describe, headline, label, printable
-
-if TYPE_CHECKING:
-    from .report import Report, Row
 
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 960, 300, 64, 12, 34
 _STYLE = """
@@ -27,7 +24,7 @@ tr.bad { font-weight: 600 } tr:target { outline: 2px solid var(--own) }
 """
 
 
-def render(report: "Report") -> str:
+def render(report: Findings) -> str:
     title = _escape(headline(report))
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
@@ -62,7 +59,7 @@ def render(report: "Report") -> str:
     return "\n".join([*parts, "</html>\n"])
 
 
-def _plot(rows: "tuple[Row, ...]") -> str:
+def _plot(rows: tuple[Row, ...]) -> str:
     """A log scale, with a line of its own below it for 0 and above it for infinity."""
     sizes = [e for row in rows for e in (row.error, row.own_error) if 0 < e < math.inf] or [1.0]
     low, high = math.floor(math.log10(min(sizes))), math.ceil(math.log10(max(sizes)))

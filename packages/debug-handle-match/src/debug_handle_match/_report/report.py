@@ -1,4 +1,4 @@
-"""What a comparison found, and its JSON form."""
+"""The public `Report`, and its JSON form."""
 
 import dataclasses
 import json
@@ -7,61 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._errors import InputError, blaming
-from .._judge.distance import decibels
 from .._source import Place
 from . import html, text
+from .findings import Row, Unmatched
 
 _FORMAT, _VERSION = "debug-handle-match", 1
-
-
-@dataclass(frozen=True)
-class Row:
-    """One op of the reference, or a region of ops whose inner values the runtime did not show."""
-
-    #: The names of the reference's nodes, in execution order.
-    nodes: tuple[str, ...]
-    #: The operator; in a region, the one that does the most work.
-    op: str
-    #: The lines that the nodes came from, starting with that of `op`.
-    places: tuple[Place, ...]
-    #: The relative L2 distance from the reference's run. Infinite if a shape or a NaN differs.
-    error: float
-    #: The same, from the reference's op run on the runtime's own inputs.
-    own_error: float
-    #: Whether the own error is over tolerance.
-    culprit: bool
-    detail: str = ""
-
-    @property
-    def place(self) -> Place:
-        return self.places[0] if self.places else Place()
-
-    @property
-    def source(self) -> str:
-        """`path:line`, or "" if the program does not record it."""
-        return f"{self.place.filename}:{self.place.lineno}" if self.place.filename else ""
-
-    @property
-    def module(self) -> str:
-        return self.place.module
-
-    @property
-    def annotation(self) -> dict[str, Any]:
-        return self.place.annotation
-
-    @property
-    def sqnr(self) -> float:
-        """The own error as a ratio of signal to noise, in decibels."""
-        return decibels(self.own_error)
-
-
-@dataclass(frozen=True)
-class Unmatched:
-    """Nodes of the reference, or else an event of the runtime, that have no row."""
-
-    nodes: tuple[str, ...]
-    reason: str
-    event: str = ""
 
 
 @dataclass(frozen=True, repr=False)

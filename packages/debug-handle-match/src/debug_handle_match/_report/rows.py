@@ -12,7 +12,8 @@ from .._graph.model import Model
 from .._judge.judge import Verdict
 from .._judge.tolerance import terms
 from .._source import place
-from .report import Report, Row, Unmatched
+from .findings import Row, Unmatched
+from .report import Report
 
 
 def report(

@@ -1,16 +1,14 @@
 """A report as text for a terminal."""
 
 from collections import Counter
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from .report import Report, Row
+from .findings import Findings, Row
 
 _SHOWN = 3
 HEADINGS = ("nodes", "own error", "SQNR dB", "error", "source")
 
 
-def render(report: "Report", limit: int | None) -> str:
+def render(report: Findings, limit: int | None) -> str:
     lines = [headline(report), *report.notes]
     for row in report.culprits[:_SHOWN]:
         lines += ["", *describe(row)]
@@ -28,7 +26,7 @@ def render(report: "Report", limit: int | None) -> str:
     return "\n".join(map(printable, lines))
 
 
-def headline(report: "Report") -> str:
+def headline(report: Findings) -> str:
     verdict = _count(len(report.culprits), "culprit") if report.culprits else "No culprit"
     return f"{verdict} in {_count(len(report.rows), 'row')} on {report.backend}."
 
@@ -37,7 +35,7 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
-def describe(row: "Row") -> list[str]:
+def describe(row: Row) -> list[str]:
     lines = [f"{label(row)} ({row.op}) is wrong: own error {row.own_error:.2g}"]
     for where in row.places[:_SHOWN]:
         path = f"{where.filename}:{where.lineno}" if where.filename else "an unknown line"
@@ -51,11 +49,11 @@ def describe(row: "Row") -> list[str]:
     return [*lines, f"  {row.detail}"]
 
 
-def cells(row: "Row") -> tuple[str, ...]:
+def cells(row: Row) -> tuple[str, ...]:
     return label(row), f"{row.own_error:.1e}", f"{row.sqnr:.1f}", f"{row.error:.1e}", str(row.place)
 
 
-def label(row: "Row") -> str:
+def label(row: Row) -> str:
     if len(row.nodes) > _SHOWN:
         return f"{row.nodes[0]} .. {row.nodes[-1]} ({len(row.nodes)})"
     return ", ".join(row.nodes)

@@ -1,24 +1,22 @@
 """Remember who asked for each condition that the ShapeEnv will assert at run time."""
 
-import linecache
-import re
 import sys
 import weakref
 from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
 
-import sympy
 import torch
 import torch.fx.traceback as fx_traceback
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, canonicalize_bool_expr
 
 from .. import _keys
 from .._inherit import Meta, place_of
-from .._message import Check, symbol_order
+from .._message import Check
 from .._origin import is_user_file, source_line
 from . import frames, tracing
 from .lazy_message import evaluate_message
+from .symbols import name_symbols
 
 _CHECK_WITH = torch._check_with.__code__
 
@@ -99,40 +97,6 @@ def _asker(shape_env: ShapeEnv, condition: Any) -> Meta:
 
 def _locals_at(stack: list[FrameType]) -> Mapping[str, Any]:
     return next((f.f_locals for f in reversed(stack) if is_user_file(f.f_code.co_filename)), {})
-
-
-def _statement(filename: str, lineno: int) -> str:
-    """A line, and those over which its brackets stay open."""
-    text = linecache.getline(filename, lineno)
-    while text.count("(") > text.count(")") and (more := linecache.getline(filename, lineno + 1)):
-        text, lineno = text + more, lineno + 1
-    return text
-
-
-def name_symbols(condition: Any, values: Mapping[str, Any], filename: str, lineno: int) -> Check:
-    """Find the symbols of `condition` among local `values`, preferring the names on that line."""
-    words = set(re.findall(r"\w+", _statement(filename, lineno)))
-    scalars: list[tuple[str, Any]] = []
-    sizes: list[tuple[str, Any]] = []
-    for name, value in values.items():
-        kind = type(value)  # isinstance() would wake a lazy object, and fail on a dead weak proxy.
-        if issubclass(kind, torch.SymInt | torch.SymFloat):
-            scalars.append((name, value.node._expr))
-        elif issubclass(kind, torch.Tensor) and name in words and not value.is_nested:
-            dims: list[Any] = [
-                (i, d) for i, d in enumerate(value.shape) if isinstance(d, torch.SymInt)
-            ]
-            sizes += [(f"{name}.shape[{i}]", dim.node._expr) for i, dim in dims]
-    named: dict[Any, str] = {}
-    written = [(name, expr) for name, expr in scalars if name in words]
-    elsewhere = [(name, expr) for name, expr in scalars if isinstance(expr, sympy.Symbol)]
-    for name, expr in (*written, *sizes, *elsewhere):
-        if expr.free_symbols and expr.free_symbols <= condition.free_symbols:
-            named.setdefault(expr, name)
-    return {
-        "symbols": sorted(map(str, condition.free_symbols), key=symbol_order),
-        "variables": {name: str(expr) for expr, name in named.items()},
-    }
 
 
 def _pending_message() -> Any:

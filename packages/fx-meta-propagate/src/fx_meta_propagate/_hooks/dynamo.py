@@ -20,8 +20,8 @@ from torch.fx import Node
 from .. import _keys
 from .._origin import is_user_file
 from . import frames, tracing
-from .checks import name_symbols
 from .lazy_message import evaluate_message
+from .symbols import name_symbols
 
 # The position of the message among the arguments. It follows the condition.
 _MESSAGE_AT = {
