@@ -38,7 +38,7 @@ _BUILTINS = """
 BUILTINS = [getattr(builtins, name) for name in _BUILTINS.split()]
 """These have no effect, except that some use up an iterator."""
 
-METHODS = {"get", "items", "keys", "values", "format", "count", "index", "numel"}
+METHODS = {"get", "items", "keys", "values", "format", "count", "index", "numel", "fromkeys"}
 """Of Python's containers and strings."""
 
 # Most ops are allowed by a tag. These have none that tells, in some of the supported releases.

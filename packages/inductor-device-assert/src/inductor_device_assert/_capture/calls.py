@@ -72,7 +72,8 @@ def _parts(callee: VariableTracker) -> tuple[Any, str, Any]:
     """A method's object and name, or a function. Which variables hold them varies by release."""
     fields = vars(callee)
     if "obj" in fields:
-        return fields["obj"], fields.get("name") or fields.get("method_name") or "", None
+        in_c = getattr(fields.get("descriptor") or fields.get("value"), "__name__", "")
+        return fields["obj"], fields.get("name") or fields.get("method_name") or in_c, None
     return None, "", fields.get("value", fields.get("fn", getattr(type(callee), "_fn", None)))
 
 
