@@ -22,7 +22,7 @@ from . import allowed
 from .scalars import Scalar
 from .trace import Attempt, current, outwards
 
-ITERATING = {"FOR_ITER", "CONTAINS_OP", "UNPACK_SEQUENCE", "LIST_EXTEND", "CALL_FUNCTION_EX"}
+ITERATING = {"FOR_ITER", "CONTAINS_OP", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND", "CALL_FUNCTION_EX"}
 
 _INLINED = (v.UserFunctionVariable, v.NestedUserFunctionVariable, v.UnspecializedNNModuleVariable)
 _INLINED += (v.PolyfilledFunctionVariable, v.functions.LocalGeneratorFunctionVariable)  # type: ignore[assignment]
