@@ -1,31 +1,8 @@
-"""Checks that can't be the first to fail are removed, and no others. PYTEST_DONT_REWRITE"""
-
-import random
+"""A check that repeats an earlier one is removed, and no other. PYTEST_DONT_REWRITE"""
 
 import pytest
 import torch
-from torch._inductor.decomposition import select_decomp_table
-from torch.fx.experimental.proxy_tensor import make_fx
-
-
-def test_provable_checks_leave_no_code(generated_code):
-    def program(x, ids):
-        positions = torch.arange(x.shape[0])
-        assert (positions < x.shape[0]).all() and (positions >= 0).all()
-        assert ((ids % 8 >= 0) & (ids % 8 < 8)).all()
-        assert (ids.clamp(0, 5) * 2 <= 10).all()
-        assert not (x.abs() < 0).any()
-        return x + positions
-
-    code = generated_code(program, torch.ones(9), torch.arange(9), dynamic=True, fullgraph=True)
-    assert "device_asserts" not in code
-
-
-def test_a_range_says_nothing_of_nan(as_eager):
-    def program(x):
-        assert (x.sigmoid() >= 0).all()
-
-    as_eager(program, (torch.ones(3),), (torch.tensor([1, torch.nan, 1]),))
+from inductor_device_assert import DeviceAssertionError
 
 
 def test_repeats_are_merged_unless_the_value_has_changed(generated_code, as_eager):
@@ -41,36 +18,114 @@ def test_repeats_are_merged_unless_the_value_has_changed(generated_code, as_eage
     as_eager(program, (torch.full((4,), 9.0), i), (torch.ones(4), i))
 
 
-def random_integers(rng, depth):
-    if depth == 0:
-        return rng.choice(["a", "b", "a.long()", "torch.arange(-3, 61)", "(a > 0).int()"])
-    x, y, n = random_integers(rng, depth - 1), random_integers(rng, depth - 1), rng.randint(1, 100)
-    forms = ["({x} + {y})", "({x} - {n})", "({x} * {n})", "({x} % {n})", "({x} & {n})", "(-{x})"]
-    forms += [
-        "{x}.abs()",
-        "{x}.clamp(0, {n})",
-        "{x}.to(torch.int8)",
-        "torch.where(a > 9, {x}, {y})",
-    ]
-    return rng.choice(forms).format(x=x, y=y, n=n)
+def test_a_write_through_a_view_can_fail_a_check_that_could_not_fail_before(as_eager):
+    def program(i, n):
+        m = i % 8
+        m.diagonal().copy_(n)
+        assert (m < 8).all(), "too large"
+        return m
+
+    def constant(i):
+        m = i % 8
+        m.diagonal().fill_(100)
+        assert (m < 8).all(), "too large"
+        return m
+
+    i = torch.ones(3, 3, dtype=torch.long)
+    as_eager(program, (i, torch.tensor(7)), (i, torch.tensor(8)))
+    with pytest.raises(DeviceAssertionError, match="too large"):
+        torch.compile(constant, fullgraph=True)(i)
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_what_is_proved_holds(seed):
-    import torch._inductor.compile_fx
-    from inductor_device_assert._hooks.inductor.ranges import Ranges
+@torch.library.custom_op("assert_tests::overwrite", mutates_args=["x"])
+def overwrite(x: torch.Tensor, value: torch.Tensor) -> None:
+    x.copy_(value)
 
-    rng, proofs = random.Random(seed), 0
-    a = torch.randint(-128, 128, (200, 64), dtype=torch.int8)
-    b = torch.randint(0, 256, (200, 64), dtype=torch.uint8)
-    for _ in range(60):
-        bound = rng.choice([-200, -1, 0, 0, 50, 100, 127, 300])
-        source = (
-            f"{random_integers(rng, rng.randint(1, 3))} {rng.choice(['<', '>=', '!='])} {bound}"
-        )
-        function = eval(f"lambda a, b: {source}", {"torch": torch})
-        gm = make_fx(function, select_decomp_table(), "fake")(a, b)
-        if (proved := Ranges().truth(gm.graph.output_node().args[0])) is not None:
-            proofs += 1
-            assert (function(a, b) == proved).all(), source
-    assert proofs >= 5
+
+# Inductor does each of these in place where it can, and each in its own way.
+WRITES = {
+    "view": lambda x, value: x.diagonal().copy_(value),
+    "index": lambda x, value: x.index_put_((torch.arange(2, device=x.device),), value.to(x.dtype)),
+    "custom op": overwrite,
+    "custom op on a view": lambda x, value: overwrite(x[1:].T, value),
+}
+
+
+def same_test_on_both_sides(write, x, value):
+    y = x * 2
+    flat = y.view(-1)
+    assert (flat > 0).all(), "before"
+    write(y, value)
+    assert (flat > 0).all(), "after"
+    return y
+
+
+def one_of_two_equal_values(write, x, value):
+    a, b = x * 2, x * 2
+    write(b, value)
+    assert (a > 0).all(), "untouched"
+    assert (b > 0).all(), "written"
+    return a, b
+
+
+def one_of_two_equal_conditions(write, x, value):
+    a, b = x > 0, x > 0
+    write(b, value > 0)
+    assert a.all(), "untouched"
+    assert b.all(), "written"
+    return a, b
+
+
+def condition_from_before(write, x, value):
+    y = x * value
+    ok, least = (y > 0).all(), y.min()
+    write(y, 1 - value)
+    assert ok and least > 0, "as it was"
+    return y
+
+
+def finite_from_before(write, x, value):
+    y = x / value
+    is_number, is_bounded = y == y, y.abs() != torch.inf
+    write(y, value.log() + 1 / (1 - value))
+    assert (is_number & is_bounded).all(), "as it was"
+    return y, is_number, is_bounded
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize(
+    "program",
+    [
+        same_test_on_both_sides,
+        one_of_two_equal_values,
+        one_of_two_equal_conditions,
+        condition_from_before,
+        finite_from_before,
+    ],
+)
+def test_a_check_sees_memory_as_the_program_did(as_eager, program, write):
+    write, x = WRITES[write], torch.ones(4, 4)
+    good, bad = (x, torch.tensor(1.0)), (x, torch.tensor(0.0))
+    in_order = {"reorder_for_locality": False}  # As in training.
+    as_eager(lambda x, value: program(write, x, value), good, bad, options=in_order)
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("alias", ["itself", "view"])
+def test_a_write_to_one_input_is_seen_through_another(device, write, alias):
+    write = WRITES[write]
+
+    @torch.compile(fullgraph=True)
+    def program(a, b, value):
+        assert (b > 0).all(), "before"
+        write(a, value)
+        assert (b > 0).all(), "after"
+
+    def call(value):
+        x = torch.ones(4, 4, device=device)
+        program(x, x if alias == "itself" else x[1], torch.tensor(value, device=device))
+        return x
+
+    assert call(2.0)[1, 1] == 2
+    with pytest.raises(DeviceAssertionError, match="after"):
+        call(0.0)

@@ -34,6 +34,13 @@ def copy(x: Any) -> Any:
 
 
 @_lowering
+def realized(x: Any) -> Any:
+    """Left to itself, Inductor (2.11 to 2.16) does this after a custom op overwrites the source."""
+    x.realize()
+    return x
+
+
+@_lowering
 def is_nan(x: Any) -> Any:
     return elementwise(x, torch.bool, lambda v: is_kind(v, "nan"))
 

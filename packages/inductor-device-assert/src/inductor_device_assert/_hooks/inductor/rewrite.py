@@ -27,13 +27,14 @@ from .lowerings import (
     is_finite,
     is_nan,
     passed,
+    realized,
     result_assert,
     truth,
     unfused_assert,
 )
 from .partition import INHERIT, PASSED
 from .plan import Plan, condition_device
-from .redundancy import Redundancy
+from .redundancy import Redundancy, may_write
 from .stamp import asserts
 from .watch import Watches
 
@@ -41,7 +42,7 @@ aten = torch.ops.aten
 
 
 def find_tests(gm: GraphModule) -> dict[Node, list[Test] | None]:
-    """Each assert's tests, or None if it can't be split. One that can't fail is erased."""
+    """Each assert's tests, or None if it can't be split. A repeated one is erased."""
     redundancy = Redundancy(gm.graph)
     found: dict[Node, list[Test] | None] = {}
     for node, site in asserts(gm.graph).items():
@@ -61,7 +62,7 @@ def rewrite(gm: GraphModule, found: dict[Node, list[Test] | None], plan: Plan) -
     for node, tests in found.items():
         if tests and plan.record_on(device := condition_device(node)):
             for test in tests:
-                _insert(node, fused_assert, (device, *_operands(test), node.args[1]), node)
+                _insert(node, fused_assert, (device, *_operands(test, node), node.args[1]), node)
         else:
             _insert(node, unfused_assert, node.args, node)
     for node in found:
@@ -87,7 +88,7 @@ def check_results(watches: Watches) -> None:
             watches.carriers[value] = check, value
 
 
-def _operands(test: Test) -> tuple[Node, list[Node]]:
+def _operands(test: Test, check: Node) -> tuple[Node, list[Node]]:
     """Nodes for the test and for its values, which read their tensors where the program did."""
     tensor, reader = test.tensor, test.reader
     if test.comparison:
@@ -95,7 +96,10 @@ def _operands(test: Test) -> tuple[Node, list[Node]]:
         tensor = _insert(reader, compare, (tensor, bound), tensor, torch.bool)
     ok = _insert(reader, truth, (tensor, test.want), tensor, torch.bool)
     _compare_as_stored(tensor)
-    return ok, [_insert(reader, copy, (value,), value) for value in test.values]
+    nodes = [ok, *(_insert(reader, copy, (value,), value) for value in test.values)]
+    if _writes_between(reader, check):
+        nodes = [_insert(reader, realized, (node,), node) for node in nodes]
+    return nodes[0], nodes[1:]
 
 
 def _compare_as_stored(condition: Any) -> None:
@@ -103,7 +107,7 @@ def _compare_as_stored(condition: Any) -> None:
     replaced = []
     for node in logic_nodes(condition):
         source: Any = node.args[0]
-        if operand := finite_operand(node):
+        if (operand := finite_operand(node)) and _is_finite_now(node):
             node.replace_all_uses_with(_insert(node, is_finite, (operand,), node))
             replaced.append(node)
         elif packet(node) is aten.isnan and source.meta["val"].is_floating_point():
@@ -116,6 +120,18 @@ def _compare_as_stored(condition: Any) -> None:
                     node.replace_input_with(operand, _insert(node, as_stored, (operand,), operand))
     for node in replaced:
         _erase(node)
+
+
+def _is_finite_now(node: Node) -> bool:
+    """Whether `(x == x) & (abs(x) != inf)` read the `x` that is there when they are combined."""
+    is_number, is_bounded = node.all_input_nodes
+    return not _writes_between(min(is_number, is_bounded.all_input_nodes[0]), node)
+
+
+def _writes_between(node: Node, later: Node) -> bool:
+    while node is not later and not may_write(node):
+        node = node.next
+    return node is not later
 
 
 def _insert(
