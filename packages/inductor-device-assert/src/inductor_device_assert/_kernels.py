@@ -1,7 +1,13 @@
-"""Triton functions that generated kernels call. `layout` describes the words that they write."""
+"""Triton functions that generated kernels call. `layout` describes the words that they write.
+
+On NVIDIA, each thread tests its own elements in inline PTX, at one instruction an element. Triton's
+reductions would add shuffles, shared memory and barriers. Each piece of PTX stands alone, because
+the compiler may reorder, repeat or interleave them, as it does when it pipelines a loop.
+"""
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import num_threads
 
 from ._runtime import layout
 
@@ -18,58 +24,80 @@ LATCH = tl.constexpr(layout.LATCH)
 LEAST = tl.constexpr(-(1 << 63))
 
 
-@triton.jit
-def _gather(flags: tl.tensor) -> None:
-    """Open a PTX scope in which the predicate `seen` says whether this thread holds a true flag.
+@triton.constexpr_function
+def _pack(elements: int, threads: int) -> int:
+    """How many elements one piece of PTX takes. Triton pads with garbage if a thread has fewer."""
+    return min(max(elements // threads, 1), 32)
 
-    That takes one instruction an element. Triton's own reductions add shuffles and shared memory.
-    """
-    tl.inline_asm_elementwise(
-        "{ .reg .pred seen; mov.pred seen, 0; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1
+
+@triton.constexpr_function
+def _constraints(kinds: str, pack: int) -> str:
+    """The result, which is unused, and each argument are `pack` operands in a row."""
+    return ",".join([kind for kind in ["=r", *kinds] for _ in range(pack)])
+
+
+@triton.constexpr_function
+def _if_any(pack: int, action: str) -> str:
+    """PTX that acts if any element of the first argument is true."""
+    tests = "".join([f"setp.ne.or.u32 p, ${pack + n}, 0, p; " for n in range(pack)])
+    return f"{{ .reg .pred p; mov.pred p, 0; {tests}{action} }}"
+
+
+@triton.constexpr_function
+def _flag_ptx(pack: int) -> str:
+    return _if_any(pack, f"@p st.global.u64 [${2 * pack}], 1;")
+
+
+@triton.constexpr_function
+def _fail_ptx(pack: int, bits: int) -> str:
+    """The load spares the atomic when a whole tensor is bad, and most threads have come too late."""
+    least = [
+        f"setp.ne.u32 p, ${pack + n}, 0; @p min.u{bits} first, first, ${2 * pack + n}; "
+        for n in range(pack)
+    ]
+    return _if_any(
+        pack,
+        f"@!p bra DONE; .reg .u{bits} first; .reg .s64 key, earlier; mov.u{bits} first, -1; "
+        f"{''.join(least)}cvt.s64.u{bits} key, first; sub.s64 key, ${3 * pack}, key; "
+        f"ld.volatile.global.s64 earlier, [${4 * pack}]; setp.gt.s64 p, key, earlier; "
+        f"@p red.global.max.s64 [${4 * pack}], key; DONE:",
     )
-    tl.inline_asm_elementwise(
-        "setp.ne.or.u32 seen, $1, 0, seen; mov.u32 $0, 0;",
-        "=r,r",
-        [flags.to(tl.int32)],
-        tl.int32,
-        False,
-        1,
-    )
-
-
-@triton.jit
-def in_block(flags: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """Whether any flag is true. All that a passing check pays for is this."""
-    if PTX:
-        _gather(flags)
-        found = tl.inline_asm_elementwise(
-            "bar.red.or.pred seen, 0, seen; selp.u32 $0, 1, 0, seen; }",
-            "=r",
-            [],
-            tl.int32,
-            False,
-            1,
-        )
-    else:
-        found = tl.max(flags.to(tl.int32))
-    return found != 0
 
 
 @triton.jit
 def flag(word: tl.tensor, flags: tl.tensor, PTX: tl.constexpr) -> None:
     """Set the word if any flag is true."""
     if PTX:
-        _gather(flags)
+        PACK: tl.constexpr = _pack(flags.numel, num_threads())
+        operands = [flags.to(tl.int32), word.to(tl.int64)]
         tl.inline_asm_elementwise(
-            "@seen st.global.u64 [$1], 1; mov.u32 $0, 0; }",
-            "=r,l",
-            [word.to(tl.int64)],
-            tl.int32,
-            False,
-            1,
+            _flag_ptx(PACK), _constraints("rl", PACK), operands, tl.int32, False, PACK
         )
     else:
         tl.store(word + tl.zeros(flags.shape, tl.int32), 1, mask=tl.where(flags, 1, 0) != 0)
+
+
+@triton.jit
+def fail_by_thread(record: tl.tensor, code: tl.tensor, bad: tl.tensor, index: tl.tensor) -> None:
+    """`fail` in PTX, with no values to record. A passing check pays for one branch."""
+    bad, index = tl.broadcast(bad, index)
+    PACK: tl.constexpr = _pack(bad.numel, num_threads())
+    BITS: tl.constexpr = index.dtype.primitive_bitwidth
+    first_key = tl.cast(code, tl.int64) << INDEX_BITS | LAST_INDEX
+    tl.inline_asm_elementwise(
+        _fail_ptx(PACK, BITS),
+        _constraints("rrll" if BITS == 32 else "rlll", PACK),
+        [bad.to(tl.int32), index, first_key, record.to(tl.int64)],
+        tl.int32,
+        False,
+        PACK,
+    )
+
+
+@triton.jit
+def in_block(flags: tl.tensor) -> tl.tensor:
+    """Whether any flag is true."""
+    return tl.max(flags.to(tl.int32)) != 0
 
 
 @triton.jit
@@ -95,20 +123,6 @@ def fail(
                     tl.store(record + VALUES + slot, word)
             tl.debug_barrier()
             tl.atomic_xchg(record + LOCK, 0)
-
-
-@triton.jit
-def fail_each(record: tl.tensor, code: tl.tensor, bad: tl.tensor, index: tl.tensor) -> None:
-    """For a kernel so small that a barrier would take longer. `tl.atomic_max` would add one."""
-    key = tl.cast(code, tl.int64) << INDEX_BITS | LAST_INDEX - index.to(tl.int64)
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.u32 p, $1, 0; @p red.global.max.s64 [$2], $3; mov.u32 $0, 0; }",
-        "=r,r,l,l",
-        [bad.to(tl.int32), record.to(tl.int64), key],
-        tl.int32,
-        False,
-        1,
-    )
 
 
 @triton.jit

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -24,8 +23,6 @@ from . import host_code
 from .plan import Plan, plan_of
 
 _ARGUMENT = "record_ptr"
-_SMALL = 1 << 14
-"""Up to this many elements, a kernel's time is latency, and instructions are free."""
 _LARGE = 1 << 21
 
 
@@ -87,13 +84,13 @@ def _record(kernel: Any) -> str:
 
 
 def _may_use_ptx(kernel: Any) -> bool:
-    """A template may give its warps different jobs, and then they can't all meet at a barrier."""
+    """A template may give its warps different jobs, and then a thread's share is unknown."""
     on_nvidia = V.graph.get_current_device_or_throw().type == "cuda" and not torch.version.hip
     return on_nvidia and not isinstance(kernel, TritonTemplateKernel)
 
 
 def check(kernel: Any, offset: Any, element: Any, ok: Any, values: list[Any], code: str) -> None:
-    """Only a block that holds a failure goes on to work out where it is."""
+    """Only a thread or block that holds a failure goes on to work out where it is."""
     indexing = kernel.indexing(offset, dense_indexing=True)
     in_range = f" & {indexing.mask_str}" if indexing.has_mask() else ""
     index = kernel.indexing(element, dense_indexing=True).index_str
@@ -101,11 +98,10 @@ def check(kernel: Any, offset: Any, element: Any, ok: Any, values: list[Any], co
     shown = "".join(f"{value}, " for value in values)
     lines, arguments = kernel.stores, f"{_record(kernel)}, {code}, {bad}, {index}"
     lines.writeline(f"{bad} = (({ok} == 0){in_range}) & tl.full([1], True, tl.int1)")
-    is_small = V.graph.sizevars.statically_known_leq(math.prod(kernel.numels.values()), _SMALL)
-    if is_small and not values and _may_use_ptx(kernel):
-        lines.writeline(f"checks.fail_each({arguments})")
+    if _may_use_ptx(kernel) and not values:
+        lines.writeline(f"checks.fail_by_thread({arguments})")
     else:
-        lines.writeline(f"if checks.in_block({bad}, {_may_use_ptx(kernel)}):")
+        lines.writeline(f"if checks.in_block({bad}):")
         lines.writeline(f"    checks.fail({arguments}, ({shown}))")
     if not kernel.inside_reduction:
         kernel.outside_loop_vars.update([ok, *values])
