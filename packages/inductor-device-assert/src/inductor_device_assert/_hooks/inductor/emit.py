@@ -80,7 +80,9 @@ def _watch(original: Function, proxy: Any, value: Any, message: str) -> None:
         done.add((message, str(value)))
         _, kind, number = message.split()
         word = f"({_argument(kernel, 2 * (plan.layout.flags + int(number)) + 1)} >> 1)"
-        _language(kernel).watch(kernel, is_kind(value, kind).value, word)
+        # The handlers around the proxy may answer with a variable that they define only later.
+        with V.set_ops_handler(proxy):
+            _language(kernel).watch(kernel, is_kind(value, kind).value, word)
     return None
 
 

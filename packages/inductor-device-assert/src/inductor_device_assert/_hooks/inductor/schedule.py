@@ -126,7 +126,8 @@ def _decide_inplace_update(original: Function, node: Any) -> None:
 
 
 def _combinable_nodes(original: Function, nodes: list[Any]) -> list[Any]:
-    return [node for node in original(nodes) if not _holds(node, RecordWriter)]
+    """A combo kernel is tuned with no scratch record, and in torch 2.16 may not take one at all."""
+    return [node for node in original(nodes) if not _uses_record(node)]
 
 
 def _recompute(original: Function, node: Any, *args: Any, **kwargs: Any) -> None:
