@@ -96,8 +96,8 @@ class Graph:
             running.parameters = {at: args[at] for at in positions} if positions else None
             try:
                 return call(args) if device is None else self._run(running, call, args, device)
-            except RuntimeError as error:
-                if replacement := running.error or self._thrown(error):
+            except RuntimeError:
+                if replacement := running.error:
                     raise replacement from replacement.__cause__
                 raise
             finally:
@@ -105,14 +105,6 @@ class Graph:
 
         guarded.device_asserts = self  # type: ignore[attr-defined]
         return guarded
-
-    def _thrown(self, error: RuntimeError) -> BaseException | None:
-        """The error of the unfused check whose text an ATen op has thrown."""
-        if type(error) is not RuntimeError or hasattr(error, "lineno"):
-            return None
-        thrown = [site for site in self.layout.sites if str(error).startswith(site.plain_text)]
-        site = max(thrown, key=lambda site: len(site.plain_text), default=None)
-        return Failure(site).error() if site else None
 
     def _run(self, running: _Running, call: Call, args: list[Any], device: torch.device) -> Any:
         stream = threads.current_stream(device)
@@ -196,6 +188,26 @@ def fail(address: int, writes_inputs: int) -> None:
     except BaseException as error:
         running.error = error
         raise
+
+
+def _test_on_host(condition: torch.Tensor, number: int) -> None:
+    """A check that no kernel holds. It is an op so that every wrapper can pass it a tensor."""
+    running = _thread.running
+    site = running.graph.layout.sites[number]
+    if running.graph.rehearsal:
+        return
+    if condition.is_cuda and threads.capturing():
+        torch._assert_async(condition, site.plain_text)  # A replay has no host to ask, so it traps.
+    elif not condition:
+        running.error = Failure(site).error()
+        raise RuntimeError("a device assert failed")  # The guard replaces this.
+
+
+_library = torch.library.Library("device_assert", "FRAGMENT")
+_library.define("test_on_host(Tensor condition, int number) -> ()")
+_library.impl("test_on_host", _test_on_host, "CompositeExplicitAutograd")
+_library.impl("test_on_host", lambda condition, number: None, "Meta")
+TEST_ON_HOST: Any = torch.fx.node.has_side_effect(torch.ops.device_assert.test_on_host.default)
 
 
 def mark(is_last: int) -> None:

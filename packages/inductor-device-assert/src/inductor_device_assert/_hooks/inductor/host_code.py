@@ -169,6 +169,6 @@ def module_footer(plan: Plan) -> list[str]:
         "new_cpu_record = device_asserts.cpu_record",
     ]
     has_parameters = any(watch.parameter for watch in plan.watches)
-    if device or has_parameters or plan.throws_text or V.graph.cpp_wrapper:
+    if device or has_parameters or plan.tests_on_host or V.graph.cpp_wrapper:
         lines.append("call = device_asserts.guard(call)")
     return lines

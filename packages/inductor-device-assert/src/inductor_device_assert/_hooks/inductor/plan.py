@@ -25,8 +25,8 @@ class Plan:
     sites: list[Site] = field(default_factory=list)
     """The asserts lowered so far, in program order."""
     watches: list[Site] = field(default_factory=list)
-    throws_text: bool = False
-    """Whether an unfused check throws its text, for the guard to turn into the error."""
+    tests_on_host: bool = False
+    """Whether there is an unfused check, whose error the guard has to raise."""
     masked_writes: dict[str, int] = field(default_factory=dict)
     """The buffers that are written only if the checks before the code have passed."""
     follows: dict[str, list[str]] = field(default_factory=dict)

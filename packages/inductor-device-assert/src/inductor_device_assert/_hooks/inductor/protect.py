@@ -19,6 +19,7 @@ from torch._inductor.virtualized import ops
 from torch.fx import Node
 
 from ..._report.site import Site
+from ..._runtime.graph import TEST_ON_HOST
 from .. import hazards
 from ..graphs import bodies
 from .nodes import Check, Gate, elementwise
@@ -55,18 +56,19 @@ class Protector:
         self._watches.setdefault(self.plan.record_on(node.get_device()), []).append(node)
 
     def add_unfused_check(self, site: Site, condition: Any) -> None:
-        """Hand the condition to ATen's own op, which throws the site's text, or on a GPU traps."""
+        """The host tests it. With no Python, ATen's op throws the site's text, or on a GPU traps."""
         self._timeline.stop(BOTH, self.plan.next_code)
         call = partial(lowering.fallback_handler, add_to_fallback_set=False)
-        has_python = not (self._graph.aot_mode or config.fx_wrapper)
-        if has_python and condition.get_device() != CPU:
-            condition = call(aten._to_copy.default)(condition, device=CPU)
-        call(aten._assert_async.msg)(condition, site.plain_text)
+        if self._graph.aot_mode or config.fx_wrapper:
+            call(aten._assert_async.msg)(condition, site.plain_text)
+        else:
+            call(TEST_ON_HOST)(condition, len(self.plan.sites))
+            self.plan.tests_on_host = True
+            self.plan.root.add_device_info(CPU)  # So no CUDA graph is made of the whole.
         operation = self._graph.operations[-1]
         # It defines no symbol, and the FX wrapper fails when it looks for one in a missing result.
         operation.codegen_unbacked_symbol_defs = lambda wrapper: None
         self._timeline.add_step(operation)
-        self.plan.throws_text = True
         self.plan.sites.append(site)
 
     def harmless_operands(self, node: Node) -> dict[Node, Any]:

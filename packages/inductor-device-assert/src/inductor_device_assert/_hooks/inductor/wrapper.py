@@ -10,6 +10,7 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.virtualized import V
 
+from ..._runtime.graph import TEST_ON_HOST
 from ..patches import Function, Patches
 from . import host_code
 from .host_code import DEVICE_RECORD
@@ -29,8 +30,12 @@ def apply(patches: Patches) -> None:
 def _codegen(original: Function, graph: Any) -> Any:
     if not plan_of(graph):
         return original(graph)
-    # Overlapped launches wait only for the buffers that Inductor knows of, not for the record.
-    with config.patch({"triton.enable_pdl": False}):
+    options = {
+        # Overlapped launches wait only for the buffers that Inductor knows of, not for the record.
+        "triton.enable_pdl": False,
+        "custom_should_partition_ops": [*config.custom_should_partition_ops, TEST_ON_HOST.name()],
+    }
+    with config.patch(options):
         wrapper_code, kernel_code = original(graph)
     if graph.aot_mode and graph.cpp_wrapper:
         wrapper_code.value = host_code.let_text_reach_python(wrapper_code.value)
