@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -22,6 +25,29 @@ def current_stream(device: torch.device) -> int:
 def capturing() -> bool:
     """Whether the current stream is being captured. The default stream, 0, can't be."""
     return torch._C._cuda_isCurrentStreamCapturing()
+
+
+def outside_memory_pools(allocate: Callable[[], Any], stream: Any) -> Any:
+    """Call `allocate` for memory that must last, on the stream and in a thread of its own.
+
+    The calling thread may be allocating from a private pool, as when CUDA graphs warm up a custom
+    op that calls compiled code. They refuse to find a tensor there that is not among their outputs.
+    """
+    result: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            if isinstance(stream, torch.cuda.Stream):
+                torch.cuda.set_stream(stream)
+            result.set_result(allocate())
+        except BaseException as error:
+            result.set_exception(error)
+
+    try:
+        threading.Thread(target=run).start()
+    except RuntimeError:  # Python 3.12 and later start no thread while they exit.
+        return allocate()
+    return result.result()
 
 
 def share_with_backward(block: Any) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .._hooks import threads
 from .._report.failure import Explain
 from .layout import CLOCK, FAILURE, MAILBOX, POSTED_CALLS, POSTED_CODE, POSTED_TIME, Layout
 
@@ -20,6 +21,16 @@ def _clock(device: torch.device) -> torch.Tensor:
     return torch.tensor([0], device=device)
 
 
+def _allocate(size: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """A mailbox, and the words of a record that posts to it."""
+    with torch.inference_mode(False):
+        mailbox = torch.zeros(3, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+        contents = [0] * size
+        contents[MAILBOX] = mailbox.data_ptr()
+        contents[CLOCK] = _clock(device).data_ptr()
+        return mailbox, torch.tensor(contents, device=device)
+
+
 class Record:
     """The record of one graph on one stream. One call or `deferred()` block holds it at a time."""
 
@@ -27,15 +38,12 @@ class Record:
         on_gpu = device.type == "cuda"
         self.layout = layout
         self.pool: list[Record] | None = pool
-        with torch.inference_mode(False):
-            self._mailbox = torch.zeros(3, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
-            contents = [0] * layout.size
-            contents[MAILBOX] = self._mailbox.data_ptr()
-            contents[CLOCK] = _clock(device).data_ptr()
-            self.words = torch.tensor(contents, device=device)
+        self.stream = torch.get_device_module(device).current_stream(device)
+        self._mailbox, self.words = threads.outside_memory_pools(
+            functools.partial(_allocate, layout.size, device), self.stream
+        )
         self.posted = (ctypes.c_int64 * 3).from_address(self._mailbox.data_ptr())
         self.traps = False
-        self.stream = torch.get_device_module(device).current_stream(device)
         # An external event is recorded again by each replay of a CUDA graph that captured it.
         self.reported = torch.cuda.Event(external=True) if on_gpu else torch.cpu.Event()
         self._calls: deque[tuple[Explain | None, Any]] = deque()
