@@ -64,7 +64,8 @@ class Graph:
         self.waits = rehearsal or any(site.waits for site in self.layout.sites)
         self.captured: Record | None = None
         """The record whose address a CUDA graph holds. Every later call must use it."""
-        self.ends_with_report = False
+        self.marks_after_call = False
+        """Whether the host's wait ends with the whole call, and not at an event inside it."""
         self._pools: defaultdict[int, list[Record]] = defaultdict(list)
         self._parameters = {w.parameter[0] for w in self.layout.watches if w.parameter}
         self._remembers = self.layout.needs_call
@@ -128,7 +129,7 @@ class Graph:
         try:
             if not record.posted[0]:  # Otherwise an earlier call in this block has failed.
                 outputs = call(args)
-                if self.ends_with_report and running.marks:
+                if self.marks_after_call and running.marks:
                     record.reported.record(record.stream)
                 if waits:
                     record.reported.synchronize()
@@ -220,8 +221,9 @@ def mark(is_last: int) -> None:
     is_captured = stream and threads.capturing()
     if is_captured:
         running.graph.captured, record.pool = record, None
-    if is_last:  # An event inside a CUDA graph would slow down every replay.
-        running.graph.ends_with_report = True
+    # An event inside a CUDA graph slows down every replay, and after the last kernel saves nothing.
+    if is_last or (is_captured and not record.replays_event):
+        running.graph.marks_after_call = True
     elif is_captured or running.marks:
         # Naming the stream saves a slow lookup. CUDA graphs warm up on another.
         record.reported.record(record.stream if stream == record.stream.cuda_stream else None)

@@ -45,7 +45,11 @@ class Record:
         self.posted = (ctypes.c_int64 * 3).from_address(self._mailbox.data_ptr())
         self.traps = False
         # An external event is recorded again by each replay of a CUDA graph that captured it.
-        self.reported = torch.cuda.Event(external=True) if on_gpu else torch.cpu.Event()
+        # On ROCm torch refuses to record one: 2.11 always, and 2.16 before ROCm 7.
+        self.replays_event = not torch.version.hip
+        self.reported = (
+            torch.cuda.Event(external=self.replays_event) if on_gpu else torch.cpu.Event()
+        )
         self._calls: deque[tuple[Explain | None, Any]] = deque()
         self._passed = 0
 
