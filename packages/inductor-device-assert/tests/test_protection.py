@@ -1,9 +1,12 @@
 """An assert protects what follows it, and the first to fail is raised. PYTEST_DONT_REWRITE"""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
-from inductor_device_assert import DeviceAssertionError
+from inductor_device_assert import DeviceAssertionError, deferred
+from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 
 T, NAN = torch.tensor, float("nan")
 
@@ -170,6 +173,73 @@ def test_a_later_index_does_not_crash(as_eager, two_threads, name):
 
     w, i = torch.randn(256, 256), torch.arange(256)
     as_eager(program, (w, i), (w, torch.where(i == 255, 10**9, i)), tolerance=1e-4)
+
+
+SENT = []
+
+
+def send(x: torch.Tensor) -> None:
+    SENT.append(x.tolist())
+
+
+def send_and_copy(x: torch.Tensor) -> torch.Tensor:
+    send(x)
+    return x.clone()
+
+
+def effect_op(name, function, fake, **options):
+    op = torch.library.custom_op(
+        f"assert_tests::{name}", function, **{"mutates_args": [], **options}
+    )
+    op.register_fake(fake)
+    return getattr(torch.ops.assert_tests, name).default
+
+
+# The ways to keep a compiler from dropping an op that is there for its effect.
+EFFECTS = {
+    "claims to write": effect_op("writes", send, lambda x: None, mutates_args=["x"]),
+    "has_side_effect": effect_op("marked", send, lambda x: None),
+    "has_side_effect and a result": effect_op("marked_copy", send_and_copy, torch.empty_like),
+    "ordered effect": effect_op("ordered", send_and_copy, torch.empty_like),
+}
+torch.fx.node.has_side_effect(EFFECTS["has_side_effect"])
+torch.fx.node.has_side_effect(EFFECTS["has_side_effect and a result"])
+_register_effectful_op(EFFECTS["ordered effect"], _EffectType.ORDERED)
+
+
+@pytest.mark.parametrize("name", EFFECTS)
+@pytest.mark.parametrize("defer", [False, True])
+def test_a_later_op_with_an_effect_does_not_run(device, name, defer):
+    effect = EFFECTS[name]
+
+    @torch.compile(fullgraph=True)
+    def program(x):
+        assert (x > 0).all(), "not positive"
+        y = x * 2
+        result = effect(y)
+        return y + 1 if result is None else result
+
+    x = torch.ones(2, device=device)
+    SENT.clear()
+    program(x)
+    with pytest.raises(DeviceAssertionError), deferred() if defer else nullcontext():
+        program(-x)
+    program(x * 2)
+    assert SENT == [[2, 2], [4, 4]]
+
+
+def test_a_later_print_does_not_run(device, capsys):
+    @torch.compile(fullgraph=True)
+    def program(x):
+        assert (x > 0).all(), "not positive"
+        torch._higher_order_ops.print("passed")
+        return x + 1
+
+    x = torch.ones(2, device=device)
+    program(x)
+    with pytest.raises(DeviceAssertionError):
+        program(-x)
+    assert capsys.readouterr().out == "passed\n"
 
 
 def test_an_unrelated_assert_still_protects_an_index(as_eager):

@@ -112,9 +112,10 @@ def must_not_run(node: Node) -> bool:
     namespace = getattr(op, "namespace", None)
     if namespace == "aten":
         return packet(node) in _SELF_CHECKING or _checks_result(name) or not op._schema.returns
-    if name.startswith("triton_kernel_wrapper") or (
-        namespace not in (None, "higher_order", *_TORCH_NAMESPACES)
-    ):
+    is_custom = namespace not in (None, "higher_order", *_TORCH_NAMESPACES)
+    if name == "print" or (is_custom and (not op._schema.returns or node.is_impure())):
+        return True
+    if is_custom or name.startswith("triton_kernel_wrapper"):
         # Nothing is known of the user's kernel. It may well index with its integers.
         return any(is_integer(operand.meta.get("val")) for operand in node.all_input_nodes)
     return False
