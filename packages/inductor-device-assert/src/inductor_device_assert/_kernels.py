@@ -50,7 +50,7 @@ def _flag_ptx(pack: int) -> str:
 
 @triton.constexpr_function
 def _fail_ptx(pack: int, bits: int) -> str:
-    """The load spares the atomic when a whole tensor is bad, and most threads have come too late."""
+    """When a whole tensor is bad, the load lets most threads skip the atomic."""
     least = [
         f"setp.ne.u32 p, ${pack + n}, 0; @p min.u{bits} first, first, ${2 * pack + n}; "
         for n in range(pack)

@@ -6,7 +6,7 @@ import ast
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -96,10 +96,14 @@ class Site:
 
     @property
     def text(self) -> str:
-        """The whole report as one C string, for code that has no Python to raise with."""
+        """The whole report as one C string, for code that has no Python to raise with.
+
+        Such code is shipped to other machines, so it names the file without its folder.
+        """
         message = "".join(map(str, self.args)) or "assertion failed"
         message = fill(message, dict.fromkeys(self.values), self.texts)
-        text = f"{message}\n  {self.place}" if self.place else message
+        place = replace(self, filename=re.split(r"[\\/]", self.filename or "")[-1]).place
+        text = f"{message}\n  {place}" if place else message
         return text.replace("\0", r"\x00").encode(errors="backslashreplace").decode()
 
     @property

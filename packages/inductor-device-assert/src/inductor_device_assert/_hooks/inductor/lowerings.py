@@ -11,9 +11,11 @@ from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V, ops
 
 from ..._capture.conditions import HALF, overflow_threshold
-from ..._report.site import Site
 from .nodes import elementwise, is_kind
 from .plan import protector_of
+
+SITE = "assert_site"
+"""In `node.meta`. Inductor copies a node's arguments into comments, which AOTInductor ships."""
 
 
 def _lowering(function: Any) -> Any:
@@ -68,8 +70,8 @@ def _rounded(x: Any) -> Any:
 
 
 @_lowering
-def fused_assert(device: torch.device, ok: Any, values: list[Any], text: str) -> None:
-    site = Site.decode(text)
+def fused_assert(device: torch.device, ok: Any, values: list[Any]) -> None:
+    site = V.graph.current_node.meta[SITE]
     size = list(ok.get_size())
     shape = tuple(int(n) if n.is_number else None for n in map(sympy.sympify, size))
     loaders = [lowering.expand(value, size).make_loader() for value in values]
@@ -85,8 +87,8 @@ def fused_assert(device: torch.device, ok: Any, values: list[Any], text: str) ->
 
 
 @_lowering
-def result_assert(device: torch.device, x: Any, kinds: tuple[str, ...], text: str) -> None:
-    protector, site = protector_of(V.graph), Site.decode(text)
+def result_assert(device: torch.device, x: Any, kinds: tuple[str, ...]) -> None:
+    protector, site = protector_of(V.graph), V.graph.current_node.meta[SITE]
     if len(kinds) == 2:
         ok = is_finite(x)
     else:
@@ -98,8 +100,8 @@ def result_assert(device: torch.device, x: Any, kinds: tuple[str, ...], text: st
 
 
 @_lowering
-def unfused_assert(condition: Any, site: str) -> None:
-    protector_of(V.graph).add_unfused_check(Site.decode(site), condition)
+def unfused_assert(condition: Any) -> None:
+    protector_of(V.graph).add_unfused_check(V.graph.current_node.meta[SITE], condition)
 
 
 @_lowering

@@ -56,7 +56,7 @@ class Protector:
         self._watches.setdefault(self.plan.record_on(node.get_device()), []).append(node)
 
     def add_unfused_check(self, site: Site, condition: Any) -> None:
-        """The host tests it. With no Python, ATen's op throws the site's text, or on a GPU traps."""
+        """The host tests it. With no Python, ATen's op throws its text, or on a GPU traps."""
         self._timeline.stop(BOTH, self.plan.next_code)
         call = partial(lowering.fallback_handler, add_to_fallback_set=False)
         if self._graph.aot_mode or config.fx_wrapper:

@@ -17,9 +17,11 @@ from ..._capture.conditions import (
     logic_nodes,
     packet,
 )
+from ..._report.site import Site
 from ..graphs import call_before, calls
 from ..ops import SHOWN
 from .lowerings import (
+    SITE,
     as_stored,
     copy,
     fused_assert,
@@ -60,11 +62,13 @@ def find_tests(gm: GraphModule) -> dict[Node, list[Test] | None]:
 
 def rewrite(gm: GraphModule, found: dict[Node, list[Test] | None], plan: Plan) -> None:
     for node, tests in found.items():
+        site = Site.decode(node.args[1])
         if tests and plan.record_on(device := condition_device(node)):
             for test in tests:
-                _insert(node, fused_assert, (device, *_operands(test, node), node.args[1]), node)
+                check = _insert(node, fused_assert, (device, *_operands(test, node)), node)
+                check.meta[SITE] = site
         else:
-            _insert(node, unfused_assert, node.args, node)
+            _insert(node, unfused_assert, node.args[:1], node).meta[SITE] = site
     for node in found:
         _erase(node)
     for node in calls(gm.graph, SHOWN):
@@ -79,10 +83,10 @@ def rewrite(gm: GraphModule, found: dict[Node, list[Test] | None], plan: Plan) -
 def check_results(watches: Watches) -> None:
     carried = set()
     for result in watches.results:
-        value, site = result.value, watches.result_site(result).encode()
-        args = value.meta["val"].device, value, watches.kinds_of(result), site
+        value = result.value
+        args = value.meta["val"].device, value, watches.kinds_of(result)
         check = _insert(result.before, result_assert, args, value)
-        check.meta = {**value.meta, "val": None}
+        check.meta = {**value.meta, "val": None, SITE: watches.result_site(result)}
         if value not in carried:
             carried.add(value)
             watches.carriers[value] = check, value
