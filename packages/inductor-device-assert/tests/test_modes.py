@@ -1,11 +1,13 @@
 """Inductor's modes, flags and other wrappers. PYTEST_DONT_REWRITE"""
 
 import re
+import zipfile
 
 import pytest
 import torch
-from inductor_device_assert import DeviceAssertionError, deferred
+from inductor_device_assert import DeviceAssertionError, check, deferred
 from torch._inductor import config
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 pytestmark = pytest.mark.native
 
@@ -47,6 +49,8 @@ GPU_OPTIONS = [
     {"triton.persistent_reductions": False},
     {"triton.cooperative_reductions": True, "triton.force_cooperative_reductions": True},
     {"triton.use_block_ptr": True},
+    {"triton.use_tensor_descriptor": True, "assume_aligned_inputs": True},
+    {"triton.native_matmul": True},
     {"triton.enable_pdl": True},
     {"triton.cudagraphs": True, "graph_partition": False},
     {"triton.cudagraphs": True, "cpp_wrapper": True},
@@ -82,6 +86,89 @@ def test_template_epilogue(gpu, generated_code):
     a[-1] = -1
     with pytest.raises(DeviceAssertionError):
         torch.compile(program, options=options)(a, b)
+
+
+@pytest.mark.parametrize("shows_values", [False, True])
+@pytest.mark.parametrize("stages", [1, 2, 3])
+def test_checks_in_a_pipelined_loop_keep_their_messages_and_indices(
+    gpu, generated_code, monkeypatch, stages, shows_values
+):
+    def program(x):
+        rows = x.sum(1)
+        shown = {"total": rows} if shows_values else {}
+        check(rows < 1e4, "too large", **shown)
+        check(rows > -1e4, "too small", **shown)
+        return x.sum(0), rows
+
+    def precompile(tuner, *args, original=CachingAutotuner.precompile, **kwargs):
+        for launch in tuner.configs or ():
+            if "NUM_STAGES" in launch.kwargs:
+                launch.kwargs["NUM_STAGES"] = stages
+        return original(tuner, *args, **kwargs)
+
+    monkeypatch.setattr(CachingAutotuner, "precompile", precompile)
+    x = torch.zeros(32768, 768, device=gpu)
+    with config.patch(force_disable_caches=True, compile_threads=1):
+        assert re.search(r"def \w+\(.*record_ptr.*NUM_STAGES", generated_code(program, x))
+        compiled = torch.compile(program)
+        for row in (0, 777, 778, 32767):
+            for value, message in [(1e5, "too large"), (-1e5, "too small")]:
+                x.zero_()[row, 5] = value
+                with pytest.raises(DeviceAssertionError, match=message) as caught:
+                    compiled(x)
+                assert caught.value.index == (row,)
+                assert caught.value.values == ({"total": value} if shows_values else None)
+
+
+LAYOUTS = {
+    "one element": (lambda x: x * 2, (1,)),
+    "part of a block": (lambda x: x * 2, (77,)),
+    "many for each thread": (lambda x: x * 2, (4099, 1031)),
+    "tiled": (lambda x: x + x.T.contiguous().sin().T.clamp(0, 0), (515, 259)),
+    "in a persistent reduction": (lambda x: x - x.amin(1, keepdim=True) + 1, (333, 1000)),
+    "in a looped reduction": (lambda x: x - x.amin(1, keepdim=True) + 1, (33, 70001)),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_the_first_bad_element_is_found_whichever_thread_holds_it(gpu, name):
+    function, shape = LAYOUTS[name]
+
+    @torch.compile(fullgraph=True)
+    def program(x):
+        assert (function(x) < 9).all()
+
+    x = torch.ones(shape, device=gpu, dtype=torch.bfloat16)
+    program(x)
+    for first in {0, x.numel() - 1, *torch.randint(x.numel(), (40,)).tolist()}:
+        for end in (first + 1, None):
+            x.fill_(1).view(-1)[first:end] = 100
+            if not len(bad := (function(x) >= 9).nonzero()):
+                continue  # A row that is large throughout is its own minimum.
+            with pytest.raises(DeviceAssertionError) as caught:
+                program(x)
+            assert caught.value.index == tuple(bad[0].tolist()) or x.numel() == 1
+
+
+@pytest.mark.parametrize("blocks_for_each", [False, True])
+def test_combo_kernels(gpu, generated_code, blocks_for_each):
+    def program(i, j, a, b, count):
+        assert (i < 10).all(), "bad i"
+        assert (j < 10).all(), "bad j"
+        count.add_(1)
+        return a[i], b[j], a.sin(), b.cos()
+
+    options = {"combo_kernels": True, "combo_kernel_per_subkernel_blocks": blocks_for_each}
+    i, j = (torch.randint(10, (n,), device=gpu) for n in (100, 300))
+    a, b = (torch.randn(10, n, device=gpu) for n in (64, 32))
+    count = torch.zeros(3, device=gpu)
+    assert "pid_offset" in generated_code(program, i, j, a, b, count, options=options)
+    compiled = torch.compile(program, options=options)
+    for ids, message in [((i + 10**9, j), "bad i"), ((i, j + 10**9), "bad j")]:
+        with pytest.raises(DeviceAssertionError, match=message):
+            compiled(*ids, a, b, count)
+    torch.testing.assert_close(compiled(i, j, a, b, count), program(i, j, a, b, count.clone()))
+    assert count.tolist() == [2] * 3
 
 
 def test_tuning_that_reruns_a_kernel_in_place_trips_nothing(gpu):
@@ -176,3 +263,36 @@ def test_aot_inductor_fails_with_the_message_where_the_package_is_absent(device,
     assert done.stdout.startswith("16.0")
     assert "script.py:6" in output and "out of bounds" not in output
     assert ('id "too" large \\ \u03c0' if device == "cpu" else "id `too` large") in output
+
+
+AOTI_WITH_SECRETS = """
+    import sys, torch
+    from inductor_device_assert import check
+
+    class Model(torch.nn.Module):
+        def forward(self, w, i, z):
+            assert (i < 8).all(), "id too large"  # A secret remark.
+            assert (i >= 0).all()  # A secret remark.
+            check(w > 0, "{w} is not positive", w=w)  # A secret remark.
+            torch._assert_async(z, "zero")  # A secret remark.
+            return w[i] * torch.nn.functional.one_hot(i, 8)  # A secret remark.
+
+    args = torch.ones(8, 8), torch.tensor([0, 7]), torch.tensor(1j)
+    program = torch.export.export(Model(), tuple(x.to(sys.argv[1]) for x in args), strict=True)
+    if sys.argv[2] == "stripped":
+        for node in program.graph.nodes:
+            node.meta.pop("stack_trace", None)
+    torch._inductor.aoti_compile_and_package(program, package_path="model.pt2")
+"""
+
+
+@pytest.mark.parametrize("traces", ["kept", pytest.param("stripped", marks=pytest.mark.thorough)])
+def test_aot_inductor_ships_no_folder_and_no_comment(device, python, tmp_path, traces):
+    python(AOTI_WITH_SECRETS, device, traces)
+    with zipfile.ZipFile(tmp_path / "model.pt2") as package:
+        files = {name: package.read(name) for name in package.namelist()}
+    for secret in (tmp_path.name.encode(), b"secret remark"):
+        assert [name for name, contents in files.items() if secret in contents] == []
+    everything = b"".join(files.values())
+    assert b"id too large" in everything
+    assert (b"script.py:7" in everything) == (traces == "kept")

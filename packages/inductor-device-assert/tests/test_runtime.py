@@ -5,11 +5,14 @@ import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from unittest.mock import patch
 
 import pytest
 import torch
 import torch.nn.functional as F
 from inductor_device_assert import DeviceAssertionError, deferred
+from inductor_device_assert._runtime.mailbox import Record
 from torch._dynamo.utils import counters
 
 SLEEP = 2 * 10**9  # GPU clock cycles: about a second.
@@ -262,6 +265,170 @@ def test_a_stop_splits_a_cuda_graph(gpu):
         torch.testing.assert_close(program(w, i), w[i].sin() + 1)
 
 
+def checked_op(name):
+    """A custom op that calls a compiled function with a check, in forward and in backward."""
+    compiled = torch.compile(positive, dynamic=False)
+    op = torch.library.custom_op(
+        f"assert_tests::{name}",
+        lambda x: compiled(x),
+        mutates_args=[],
+        schema="(Tensor x) -> Tensor",
+    )
+    op.register_fake(torch.empty_like)
+    op.register_autograd(lambda context, grad: op(grad))
+    return op
+
+
+@pytest.mark.parametrize(
+    "situation", ["compiled_before", "compiled_inside", "deferred", "training"]
+)
+def test_called_by_a_custom_op_under_cuda_graphs(gpu, situation):
+    op = checked_op(situation)
+    x = torch.ones(64, device=gpu, requires_grad=situation == "training")
+    if situation != "compiled_inside":
+        op(x)
+
+    @torch.compile(mode="reduce-overhead")
+    def outer(x):
+        assert (x < 9).all(), "too large"
+        return op(x * 2) * 3
+
+    counters.clear()
+    for _ in range(4):
+        with deferred() if situation == "deferred" else nullcontext():
+            y = outer(x)
+        assert y.tolist() == [12] * 64
+        if x.requires_grad:
+            assert torch.autograd.grad(y.sum(), x)[0].tolist() == [12] * 64
+        del y
+    assert fails(outer, x * 10) and fails(op, -x)
+    assert not counters["inductor"]["cudagraph_skips"]
+
+
+def test_a_call_leaves_nothing_in_the_callers_memory_pool(gpu):
+    compiled, x = torch.compile(positive), torch.ones(8, device=gpu)
+    compiled(x)
+    torch.cuda.synchronize()
+    pool = torch.cuda.MemPool()
+    with torch.cuda.stream(torch.cuda.Stream()), torch.cuda.use_mem_pool(pool):
+        assert compiled(x).tolist() == [2] * 8
+    assert [segment["allocated_size"] for segment in pool.snapshot()] == [0]
+
+
+def test_first_called_while_python_exits(gpu, python):
+    script = """
+        import atexit, torch
+
+        @torch.compile
+        def positive(x):
+            assert (x > 0).all()
+            return x * 2
+
+        @atexit.register
+        def on_a_new_stream():
+            with torch.cuda.stream(torch.cuda.Stream()):
+                print(positive(x).item())
+
+        x = torch.ones(1, device="cuda")
+        positive(x)
+    """
+    done = python(script)
+    assert done.stdout == "2.0\n", done.stderr
+
+
+def with_a_side_stream(side, waits):
+    def program(x):
+        if waits:
+            assert (x > 0).all(), "not positive"
+        else:
+            torch._assert_async((x > 0).all(), "not positive")
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            y = x * 2
+        torch.cuda.current_stream().wait_stream(side)
+        return y + 1
+
+    return program
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_side_stream_in_the_users_cuda_graph(gpu, waits):
+    compiled = torch.compile(with_a_side_stream(torch.cuda.Stream(), waits), fullgraph=True)
+    own, graph, x = torch.cuda.Stream(), torch.cuda.CUDAGraph(), torch.ones(64, device=gpu)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(own):
+        assert not fails(compiled, x) and fails(compiled, -x)
+    with torch.cuda.graph(graph, stream=own):
+        y = compiled(x)
+    x.fill_(2)
+    graph.replay()
+    assert y.tolist() == [5] * 64
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"cpp_wrapper": True},
+        {"triton.cudagraphs": True},
+        {"triton.cudagraphs": True, "graph_partition": False},
+    ],
+    ids=str,
+)
+@pytest.mark.native
+def test_a_check_that_the_host_tests(device, options):
+    if device == "cpu" and "triton.cudagraphs" in options:
+        pytest.skip("the same code as without")
+
+    @torch.compile(fullgraph=True, options=options)
+    def program(x, z):
+        y = x + 1
+        torch._assert_async(z, "zero")  # No kernel of Inductor's can test a complex number.
+        return y * x
+
+    x, z = torch.ones(8, device=device), torch.tensor(1j, device=device)
+    for _ in range(4):
+        assert program(x, z).tolist() == [2] * 8
+        with pytest.raises(DeviceAssertionError, match="zero") as caught:
+            program(x, z * 0)
+        assert caught.value.filename == __file__
+
+
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_waits_with_no_external_event_as_on_rocm(gpu, monkeypatch, mode):
+    """Only the runtime is told that it is on ROCm. The kernels are NVIDIA's."""
+    make_record, make_event, events = Record.__init__, torch.cuda.Event, []
+
+    def event(external):
+        events.append(external)
+        return make_event(external=external)
+
+    def on_rocm(*args):
+        with patch("torch.version.hip", "6.4"), patch("torch.cuda.Event", event):
+            make_record(*args)
+
+    monkeypatch.setattr(Record, "__init__", on_rocm)
+
+    @torch.compile(mode=mode)
+    def loss(w, x):
+        assert (x > 0).all(), "not positive"
+        return (w @ x).sum()
+
+    w, x = torch.zeros(4, 4, device=gpu, requires_grad=True), torch.ones(4, 4, device=gpu)
+    bad, optimizer = -x, torch.optim.SGD([w], lr=1)
+
+    def step(batch):
+        optimizer.zero_grad()
+        torch.cuda._sleep(SLEEP // 50)  # A host that did not wait would see no failure.
+        loss(w, batch).backward()
+        optimizer.step()
+
+    for _ in range(4):
+        assert not fails(step, x) and fails(step, bad) and fails(deferred()(step), bad)
+    assert w.unique().tolist() == [-16]
+    assert events and not any(events)
+
+
 TRAPS = """
     import sys, torch
     from inductor_device_assert import DeviceAssertionError, deferred
@@ -274,9 +441,14 @@ TRAPS = """
         torch._assert_async((x > 0).all(), "not positive")
         return x * 2
 
+    def unfused(x):
+        torch._assert_async((x > 0).all() * 1j, "not positive")
+        return x * 2
+
     situation, x = sys.argv[1], torch.ones(8, device="cuda")
-    if situation == "captured":
-        compiled = torch.compile(statement, options={"assert_indirect_indexing": False})
+    if situation.startswith("captured"):
+        program = statement if situation == "captured" else unfused
+        compiled = torch.compile(program, options={"assert_indirect_indexing": False})
         compiled(x)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
@@ -304,7 +476,9 @@ TRAPS = """
 """
 
 
-@pytest.mark.parametrize("situation", ["captured", "fx_wrapper", "default", "reduce-overhead"])
+@pytest.mark.parametrize(
+    "situation", ["captured", "captured unfused", "fx_wrapper", "default", "reduce-overhead"]
+)
 def test_traps_where_nothing_waits(gpu, python, situation):
     done = python(TRAPS, situation, ok=False)
     assert done.stdout.startswith("16.0\ndid not wait True\n"), done.stdout + done.stderr
