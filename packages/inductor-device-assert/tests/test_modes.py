@@ -150,6 +150,18 @@ def test_the_first_bad_element_is_found_whichever_thread_holds_it(gpu, name):
             assert caught.value.index == tuple(bad[0].tolist()) or x.numel() == 1
 
 
+def test_the_values_are_the_first_element_s_when_many_threads_race_to_record_theirs(gpu):
+    @torch.compile(fullgraph=True)
+    def program(x, n):
+        check(x < 0, "{x} {n}", x=x, n=n)
+
+    n = torch.arange(1 << 22, device=gpu)
+    for first in torch.randint(1 << 21, (100,)).tolist():
+        with pytest.raises(DeviceAssertionError) as caught:
+            program((n - first).float(), n)
+        assert (caught.value.index, caught.value.values) == ((first,), {"x": 0, "n": first})
+
+
 @pytest.mark.parametrize("blocks_for_each", [False, True])
 def test_combo_kernels(gpu, generated_code, blocks_for_each):
     def program(i, j, a, b, count):

@@ -31,9 +31,9 @@ def _pack(elements: int, threads: int) -> int:
 
 
 @triton.constexpr_function
-def _constraints(kinds: str, pack: int) -> str:
-    """The result, which is unused, and each argument are `pack` operands in a row."""
-    return ",".join([kind for kind in ["=r", *kinds] for _ in range(pack)])
+def _constraints(kinds: str, words: int, pack: int) -> str:
+    """`pack` operands each: for the unused result, for `kinds`, and for some 64-bit `words`."""
+    return ",".join([kind for kind in ["=r", *kinds, *"l" * words] for _ in range(pack)])
 
 
 @triton.constexpr_function
@@ -49,19 +49,39 @@ def _flag_ptx(pack: int) -> str:
 
 
 @triton.constexpr_function
-def _fail_ptx(pack: int, bits: int) -> str:
-    """When a whole tensor is bad, the load lets most threads skip the atomic."""
-    least = [
-        f"setp.ne.u32 p, ${pack + n}, 0; @p min.u{bits} first, first, ${2 * pack + n}; "
-        for n in range(pack)
-    ]
-    return _if_any(
-        pack,
-        f"@!p bra DONE; .reg .u{bits} first; .reg .s64 key, earlier; mov.u{bits} first, -1; "
-        f"{''.join(least)}cvt.s64.u{bits} key, first; sub.s64 key, ${3 * pack}, key; "
-        f"ld.volatile.global.s64 earlier, [${4 * pack}]; setp.gt.s64 p, key, earlier; "
-        f"@p red.global.max.s64 [${4 * pack}], key; DONE:",
-    )
+def _fail_ptx(pack: int, bits: int, count: int) -> str:
+    """The arguments are those that `fail_by_thread` passes, and end with `count` values."""
+    bad, index, first_key, record, values = pack, 2 * pack, 3 * pack, 4 * pack, 5 * pack
+    ptx = f"@!p bra DONE; .reg .u{bits} first; .reg .s64 key, old; .reg .pred mine; "
+    ptx += "".join([f".reg .s64 value{slot}; " for slot in range(count)])
+    # Find this thread's first bad element.
+    ptx += f"mov.u{bits} first, -1; "
+    for n in range(pack):
+        ptx += f"setp.ne.u32 p, ${bad + n}, 0; setp.lt.and.u{bits} p, ${index + n}, first, p; "
+        ptx += f"@p mov.u{bits} first, ${index + n}; "
+        for slot in range(count):
+            ptx += f"@p mov.s64 value{slot}, ${values + slot * pack + n}; "
+    ptx += f"cvt.s64.u{bits} key, first; sub.s64 key, ${first_key}, key; "
+    # Raise the word to its key. When a whole tensor is bad, a load spares most threads the atomic.
+    load = f"ld.volatile.global.s64 old, [${record}]; "
+    leave_if_beaten = "setp.le.s64 p, key, old; @p bra DONE; "
+    ptx += f"{load}{leave_if_beaten}atom.global.max.s64 old, [${record}], key; "
+    if count:
+        # Write the values. The lock is released inside the loop, so a warp can't deadlock on it.
+        lock = f"[${record}+{8 * layout.LOCK}]"
+        ptx += f"{leave_if_beaten}RETRY: atom.acquire.gpu.global.exch.b64 old, {lock}, 1; "
+        ptx += f"setp.eq.s64 mine, old, 0; {load}setp.eq.and.s64 p, key, old, mine; "
+        for slot in range(count):
+            ptx += f"@p st.global.s64 [${record}+{8 * (layout.VALUES + slot)}], value{slot}; "
+        ptx += f"@mine st.release.gpu.global.s64 {lock}, 0; @!mine bra RETRY; "
+    return _if_any(pack, ptx + "DONE:")
+
+
+@triton.jit
+def _as_word(value: tl.tensor) -> tl.tensor:
+    if value.dtype.is_floating():
+        value = value.to(tl.float64).to(tl.int64, bitcast=True)
+    return value.to(tl.int64)
 
 
 @triton.jit
@@ -71,23 +91,28 @@ def flag(word: tl.tensor, flags: tl.tensor, PTX: tl.constexpr) -> None:
         PACK: tl.constexpr = _pack(flags.numel, num_threads())
         operands = [flags.to(tl.int32), word.to(tl.int64)]
         tl.inline_asm_elementwise(
-            _flag_ptx(PACK), _constraints("rl", PACK), operands, tl.int32, False, PACK
+            _flag_ptx(PACK), _constraints("r", 1, PACK), operands, tl.int32, False, PACK
         )
     else:
         tl.store(word + tl.zeros(flags.shape, tl.int32), 1, mask=tl.where(flags, 1, 0) != 0)
 
 
 @triton.jit
-def fail_by_thread(record: tl.tensor, code: tl.tensor, bad: tl.tensor, index: tl.tensor) -> None:
-    """`fail` in PTX, with no values to record. A passing check pays for one branch."""
+def fail_by_thread(
+    record: tl.tensor, code: tl.tensor, bad: tl.tensor, index: tl.tensor, values: tl.tuple
+) -> None:
+    """`fail` in PTX. A passing check pays for one branch, and ptxas moves the rest behind it."""
     bad, index = tl.broadcast(bad, index)
     PACK: tl.constexpr = _pack(bad.numel, num_threads())
     BITS: tl.constexpr = index.dtype.primitive_bitwidth
     first_key = tl.cast(code, tl.int64) << INDEX_BITS | LAST_INDEX
+    operands = (bad.to(tl.int32), index, first_key, record.to(tl.int64))
+    for slot in tl.static_range(len(values)):
+        operands += (_as_word(values[slot]),)  # type: ignore[assignment]
     tl.inline_asm_elementwise(
-        _fail_ptx(PACK, BITS),
-        _constraints("rrll" if BITS == 32 else "rlll", PACK),
-        [bad.to(tl.int32), index, first_key, record.to(tl.int64)],
+        _fail_ptx(PACK, BITS, len(values)),
+        _constraints("rrll" if BITS == 32 else "rlll", len(values), PACK),
+        operands,
         tl.int32,
         False,
         PACK,
@@ -96,7 +121,7 @@ def fail_by_thread(record: tl.tensor, code: tl.tensor, bad: tl.tensor, index: tl
 
 @triton.jit
 def in_block(flags: tl.tensor) -> tl.tensor:
-    """Whether any flag is true."""
+    """Whether any flag is true. Where there is no PTX, this is all that a passing check runs."""
     return tl.max(flags.to(tl.int32)) != 0
 
 
@@ -116,10 +141,8 @@ def fail(
             if tl.atomic_max(record, key) == key:
                 for slot in tl.static_range(len(values)):
                     value, is_first = tl.broadcast(values[slot], bad & (index == first))
-                    if value.dtype.is_floating():
-                        value = value.to(tl.float64).to(tl.int64, bitcast=True)
                     # A masked store would change the value's layout, which crashes some compilers.
-                    word = tl.max(tl.where(is_first, value.to(tl.int64), LEAST))
+                    word = tl.max(tl.where(is_first, _as_word(value), LEAST))
                     tl.store(record + VALUES + slot, word)
             tl.debug_barrier()
             tl.atomic_xchg(record + LOCK, 0)

@@ -98,8 +98,8 @@ def check(kernel: Any, offset: Any, element: Any, ok: Any, values: list[Any], co
     shown = "".join(f"{value}, " for value in values)
     lines, arguments = kernel.stores, f"{_record(kernel)}, {code}, {bad}, {index}"
     lines.writeline(f"{bad} = (({ok} == 0){in_range}) & tl.full([1], True, tl.int1)")
-    if _may_use_ptx(kernel) and not values:
-        lines.writeline(f"checks.fail_by_thread({arguments})")
+    if _may_use_ptx(kernel):
+        lines.writeline(f"checks.fail_by_thread({arguments}, ({shown}))")
     else:
         lines.writeline(f"if checks.in_block({bad}):")
         lines.writeline(f"    checks.fail({arguments}, ({shown}))")
