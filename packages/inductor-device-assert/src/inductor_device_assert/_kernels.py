@@ -7,7 +7,6 @@ the compiler may reorder, repeat or interleave them, as it does when it pipeline
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import num_threads
 
 from ._runtime import layout
 
@@ -88,7 +87,7 @@ def _as_word(value: tl.tensor) -> tl.tensor:
 def flag(word: tl.tensor, flags: tl.tensor, PTX: tl.constexpr) -> None:
     """Set the word if any flag is true."""
     if PTX:
-        PACK: tl.constexpr = _pack(flags.numel, num_threads())
+        PACK: tl.constexpr = _pack(flags.numel, tl.extra.cuda.num_threads())
         operands = [flags.to(tl.int32), word.to(tl.int64)]
         tl.inline_asm_elementwise(
             _flag_ptx(PACK), _constraints("r", 1, PACK), operands, tl.int32, False, PACK
@@ -103,7 +102,7 @@ def fail_by_thread(
 ) -> None:
     """`fail` in PTX. A passing check pays for one branch, and ptxas moves the rest behind it."""
     bad, index = tl.broadcast(bad, index)
-    PACK: tl.constexpr = _pack(bad.numel, num_threads())
+    PACK: tl.constexpr = _pack(bad.numel, tl.extra.cuda.num_threads())
     BITS: tl.constexpr = index.dtype.primitive_bitwidth
     first_key = tl.cast(code, tl.int64) << INDEX_BITS | LAST_INDEX
     operands = (bad.to(tl.int32), index, first_key, record.to(tl.int64))
