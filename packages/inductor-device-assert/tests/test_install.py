@@ -130,7 +130,7 @@ def cached(python):
 def test_inductors_caches_are_never_stale(cached, tmp_path):
     upgraded = tmp_path / "upgraded" / "inductor_device_assert"
     shutil.copytree(Path(inductor_device_assert.__file__).parent, upgraded)
-    with (upgraded / "_check.py").open("a") as source:
+    with (upgraded / "_error.py").open("a") as source:
         source.write("# A new version.\n")
 
     assert cached() == "DeviceAssertionError 7 miss"

@@ -11,8 +11,11 @@ import pytest
 import torch
 from inductor_device_assert import DeviceAssertionError
 from inductor_device_assert._capture import integers
-from inductor_device_assert._capture.conditions import elementwise_tests, overflow_threshold
-from inductor_device_assert._report.site import Site
+from inductor_device_assert._ir.conditions import elementwise_tests, overflow_threshold
+from inductor_device_assert._ir.encoding import decode, encode, is_encoded
+from inductor_device_assert._ir.message import ascii_text
+from inductor_device_assert._ir.place import Place
+from inductor_device_assert._ir.site import Site
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx import Interpreter
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -154,17 +157,17 @@ def test_the_overflow_threshold_is_where_rounding_overflows(dtype):
 def test_a_program_from_another_machine_names_the_users_line():
     frames = ["/home/model.py", "C:\\env\\site-packages\\torch\\nn\\functional.py"]
     trace = "".join(f'  File "{file}", line 7, in forward\n' for file in frames)
-    assert Site.from_meta({"stack_trace": trace}, ()).filename == "/home/model.py"
+    assert Place.of({"stack_trace": trace}).filename == "/home/model.py"
 
 
 def test_any_site_survives_as_inert_text():
     rng = random.Random(0)
     for _ in range(300):
         text = "".join(rng.choices("a%7B'\"\\\n\r\0{}#*/ \u03c0\ud800", k=rng.randrange(12)))
-        site = Site((text,), rng.random() < 0.5, text, 3, text, {text: [text, 1.5]})
-        assert Site.decode(site.encode()) == site
-        assert Site.is_encoded(site.encode()) and not Site.is_encoded(text)
-        for inert in (site.encode(), site.plain_text):
+        site = Site((text,), Place(text, 3, text, {text: [text, 1.5]}), waits=rng.random() < 0.5)
+        assert decode(encode(site)) == site
+        assert is_encoded(encode(site)) and not is_encoded(text)
+        for inert in (encode(site), ascii_text(site)):
             assert inert.isascii() and inert.isprintable() and not set(inert) & set("'\"\\")
 
 

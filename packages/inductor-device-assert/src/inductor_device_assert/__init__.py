@@ -3,22 +3,22 @@
 `import torch` imports this package, so nothing imported here may import torch.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ._deferred import deferred
 from ._error import DeviceAssertionError
 from ._install import install, status, uninstall
 
 if TYPE_CHECKING:
-    from ._check import check
+    from ._capture.elementwise import check
 
 __all__ = ["DeviceAssertionError", "check", "deferred", "install", "status", "uninstall"]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name != "check":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from ._check import check
+    from ._capture.elementwise import check
 
     globals()[name] = check
     return check

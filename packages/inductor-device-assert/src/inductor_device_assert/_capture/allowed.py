@@ -15,7 +15,7 @@ from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._hooks.hazards import is_hazard
+from .._ir.hazards import is_hazard
 
 aten = torch.ops.aten
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dis
 import inspect
 from collections.abc import Hashable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,31 +18,27 @@ from torch._dynamo.bytecode_transformation import Instruction
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
 from torch._dynamo.variables import ConstantVariable
 
-from .._hooks.ops import STATEMENT
-from .._hooks.patches import Function, Patches
+from .._install.patches import Function, Patches
 from . import allowed, scalars, skippable
-from .checks import add_branch, mark, may_break
 from .flow import IS_KNOWN_PYTHON, is_branch
+from .planning import add_branch, as_in_stock, may_break
 from .scalars import Scalar, call, truth
-from .torch_checks import assert_
+from .torch_asserts import assert_
 from .trace import Assumption, Attempt, current, position
 
 
-def apply(patches: Patches) -> None:
+def hook_opcodes(patches: Patches) -> None:
     hooks = {"COMPARE_OP": scalars.compare, "BINARY_OP": scalars.arithmetic}
     hooks |= {"UNARY_NEGATIVE": scalars.negative, "UNARY_NOT": _not}
     for opcode, name in enumerate(dis.opname[:256]):
         hook = _branch if is_branch(name) else hooks.get(name)
         if name in skippable.ITERATING or not (allowed.only_evaluates(name) or name[0] == "<"):
             hook = skippable.instruction
-        for translator in _subclasses(Translator) if hook else ():
+        for translator in _subclasses(Translator) if hook and IS_KNOWN_PYTHON else ():
             patches.wrap_item(translator.dispatch_table, opcode, hook)
-    # A backend may run AOTAutograd itself before it calls Inductor.
-    torch.fx.proxy._COPY_META_FIELDS.append(STATEMENT)
-    patches.on_undo(lambda: torch.fx.proxy._COPY_META_FIELDS.remove(STATEMENT))
 
 
-def _subclasses(cls: Any) -> Iterator[Any]:
+def _subclasses(cls: type[Translator]) -> Iterator[type[Translator]]:
     yield cls
     for subclass in cls.__subclasses__():
         yield from _subclasses(subclass)
@@ -59,7 +56,7 @@ def _not(original: Function, tx: Translator, instruction: Instruction) -> None:
 def _branch(original: Function, tx: Translator, jump: Instruction) -> None:
     trace, condition = current(), tx.stack[-1]
     if not trace.is_enabled:
-        return _as_in_stock(original, tx, jump)
+        return as_in_stock(tx, partial(original, tx, jump))
     at = position(tx)
     trace.visits[id(tx.f_code), at] += 1
     if not scalars.depends_on_data(condition):
@@ -75,7 +72,7 @@ def _branch(original: Function, tx: Translator, jump: Instruction) -> None:
     trace.refusal = ""
     if not scalars.has_truth(condition):
         if is_plain and not may_break(tx):
-            return _as_in_stock(original, tx, jump)
+            return as_in_stock(tx, partial(original, tx, jump))
     elif len(raising := flow.raising_arms(at)) == 1:
         ((fails_if, arm),) = raising.items()
         is_plain |= tx.f_code is assert_.__code__ and not may_break(tx)
@@ -87,16 +84,6 @@ def _branch(original: Function, tx: Translator, jump: Instruction) -> None:
         if (join := flow.join(at)) is not None and attempt.begin(tx):
             return _trace_both(tx, attempt, jump, join)
     return _as_plain_branch(original, tx, jump)
-
-
-def _as_in_stock(original: Function, tx: Translator, jump: Instruction) -> None:
-    """Stock's node for an `assert` does not say that it is a statement, which has to raise."""
-    before = next(iter(reversed(tx.output.graph.nodes)), None)
-    original(tx, jump)
-    node = None if tx.output.should_exit else next(iter(reversed(tx.output.graph.nodes)), None)
-    if node is not None and node is not before and node.target is torch._assert_async:
-        is_bare = IS_KNOWN_PYTHON and node.args[1] == "assertion error"
-        mark(tx, node, args=() if is_bare else node.args[1:])
 
 
 def _as_plain_branch(original: Function, tx: Translator, jump: Instruction) -> None:

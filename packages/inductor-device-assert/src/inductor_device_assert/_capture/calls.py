@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import copy
-import functools
 import inspect
 import types
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -22,14 +22,16 @@ from torch._dynamo.variables.misc import DebuggingVariable
 from torch.distributions import Distribution
 from torch.distributions.utils import lazy_property
 
-from .._hooks.ops import ASSUMES, CHECK
-from .._hooks.patches import Function, Patches
-from . import scalars, skippable, torch_checks
-from .checks import add_call, assumed, mark, may_break
+from .._install.patches import Function
+from .._ir.op import CHECK
+from . import scalars, skippable
+from . import torch_asserts as torch_asserts
 from .flow import is_call
+from .planning import add_call, as_in_stock, assumed, mark, may_break
 from .scalars import Scalar, call, is_single
 from .trace import Attempt, current, position
 
+# A new function or method that makes a Python scalar from tensors goes in these two.
 _MAKERS: dict[str, Any] = {
     "item": scalars.item,
     "is_nonzero": scalars.is_nonzero,
@@ -37,24 +39,21 @@ _MAKERS: dict[str, Any] = {
     "allclose": scalars.allclose,
 }
 _FUNCTIONS = {torch.is_nonzero: "is_nonzero", torch.equal: "equal", torch.allclose: "allclose"}
+# A new checking function goes here, with its branch in `torch_asserts` and its error's type.
 _CHECKS: dict[Any, tuple[Any, ...]] = {
-    torch._assert: (torch_checks.assert_,),
-    torch._check: (torch_checks.check_with, RuntimeError),
-    torch._check_index: (torch_checks.check_with, IndexError),
-    torch._check_value: (torch_checks.check_with, ValueError),
-    torch._check_type: (torch_checks.check_with, TypeError),
-    torch._check_not_implemented: (torch_checks.check_with, NotImplementedError),
-    torch._check_with: (torch_checks.check_with,),
-    torch._check_tensor_all: (torch_checks.check_all_with, RuntimeError),
-    torch._check_tensor_all_with: (torch_checks.check_all_with,),
+    torch._assert: (torch_asserts.assert_,),
+    torch._check: (torch_asserts.check_with, RuntimeError),
+    torch._check_index: (torch_asserts.check_with, IndexError),
+    torch._check_value: (torch_asserts.check_with, ValueError),
+    torch._check_type: (torch_asserts.check_with, TypeError),
+    torch._check_not_implemented: (torch_asserts.check_with, NotImplementedError),
+    torch._check_with: (torch_asserts.check_with,),
+    torch._check_tensor_all: (torch_asserts.check_all_with, RuntimeError),
+    torch._check_tensor_all_with: (torch_asserts.check_all_with,),
 }
 
 
-def apply(patches: Patches) -> None:
-    patches.wrap(symbolic_convert.InstructionTranslatorBase, "call_function", _call_function)
-
-
-def _call_function(original: Function, tx: Translator, callee: Any, args: Any, kwargs: Any) -> None:
+def call_function(original: Function, tx: Translator, callee: Any, args: Any, kwargs: Any) -> None:
     trace = current()
     if is_call(tx.current_instruction.opname):
         trace.visits[id(tx.f_code), position(tx)] += 1
@@ -62,6 +61,8 @@ def _call_function(original: Function, tx: Translator, callee: Any, args: Any, k
     trace.effects.drops_log |= type(callee.realize()) is DebuggingVariable and tx is not trace.root
     if (result := _special(tx, owner, name, function, args, kwargs)) is not None:
         return tx.push(result)
+    if function is torch._assert and not trace.is_enabled:
+        return as_in_stock(tx, partial(original, tx, callee, args, kwargs))
     if not trace.skipped_from:
         return original(tx, callee, args, kwargs)
     with skippable.call(tx, callee.realize(), owner, name, function, [args, kwargs]):
@@ -101,10 +102,10 @@ def _special(
             scalar = _from_tensor(tx, "item", args, {})
         return scalars.FUNCTIONS[function](tx, scalar) if type(scalar) is Scalar else None
     if function is torch.distributions.constraints.is_dependent:
-        return _inline(tx, torch_checks.is_dependent, args, kwargs)
+        return _inline(tx, torch_asserts.is_dependent, args, kwargs)
     if function is getattr and tx.f_code is Distribution.__init__.__code__:
         return _lazy_property(*args)
-    if function is torch._assert_async and trace.assumptions and not kwargs:
+    if function is torch._assert_async and trace.assumptions and args and not kwargs:
         return _assert_async(tx, *args, is_statement=False)
     if function in _CHECKS:
         return _as_branch(tx, function, args, kwargs)
@@ -132,33 +133,33 @@ def _is_tensor(variable: Any) -> bool:
 def _from_tensor(tx: Translator, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if not args[0].is_tensor():
         return None
-    attempt, meta = Attempt(tx), args[0].as_proxy().node.meta
+    attempt, items, node = Attempt(tx), current().items, args[0].as_proxy().node
     is_item = name not in ("equal", "allclose")
-    fits = not is_item or (is_single(args[0]) and "read_by_python" not in meta)
+    fits = not is_item or (is_single(args[0]) and items.get(node, attempt) is not None)
     if name in _MAKERS and fits and attempt.begin(tx):
         if is_item:
-            meta["scalar_attempt"] = attempt
+            items[node] = attempt
         with attempt.trying():
             return _MAKERS[name](tx, attempt, *args, **kwargs)
     # Stock learns from a check on `t.item()` what a later `t.item()` can be, and may need to.
-    if is_item and "scalar_attempt" in meta:
-        meta["scalar_attempt"].give_up()
-    meta["read_by_python"] = True
+    if is_item and (earlier := items.get(node)):
+        earlier.give_up()
+    items[node] = None
     return None
 
 
 def _as_branch(tx: Translator, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     stand_in, *bound = _CHECKS[function]
     args = [*(SourcelessBuilder.create(tx, value) for value in bound), *args]
-    position = 0 if stand_in is torch_checks.assert_ else 1
+    position = 0 if stand_in is torch_asserts.assert_ else 1
     condition = args[position] if len(args) > position else None
     if condition is None:
         return None
-    if stand_in is torch_checks.check_with:
+    if stand_in is torch_asserts.check_with:
         # An exported program keeps torch's own form, from which its readers learn an int's range.
         fits = type(condition) is Scalar and condition.kind is bool
         fits = fits and not (current().is_exporting and condition.attempt.is_integer)
-    elif stand_in is torch_checks.check_all_with:
+    elif stand_in is torch_asserts.check_all_with:
         fits = condition.is_tensor() and scalars.example(condition).dtype == torch.bool
     else:
         fits = type(condition) is Scalar or condition.is_tensor()
@@ -167,7 +168,7 @@ def _as_branch(tx: Translator, function: Any, args: list[Any], kwargs: dict[str,
     return _inline(tx, stand_in, [SourcelessBuilder.create(tx, _default_message()), *args], kwargs)
 
 
-@functools.cache
+@cache
 def _default_message() -> str:
     try:
         torch._check(False)
@@ -190,7 +191,7 @@ def _check(tx: Translator, *args: Any) -> VariableTracker:
 def _assert_async(tx: Translator, condition: Any, *message: Any, is_statement: bool) -> Any:
     result = call(tx, torch._assert_async, assumed(tx, condition), *message)
     node = next(iter(reversed(tx.output.graph.nodes)))
-    node.meta[ASSUMES] = True
+    current().conditional.add(node)
     if is_statement:
         mark(tx, node, args=node.args[1:])
     return result

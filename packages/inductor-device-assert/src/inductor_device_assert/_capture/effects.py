@@ -20,8 +20,8 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from .._hooks.graphs import all_nodes, named
-from .._hooks.shards import is_sharded
+from .._ir.fx import all_nodes, named
+from .._ir.shards import is_sharded
 
 _PURE_NAMESPACES = ("aten", "prims", "device_assert", "quantized", "profiler")
 _PURE_MODULES = ("torch", "_operator", "operator", "builtins", "math", __name__.partition(".")[0])

@@ -19,12 +19,12 @@ from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler as Han
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._hooks.patches import Function, Patches
+from .._install.patches import Function
 from .allowed import OnlyAllowedOps
 from .arm import Arm
+from .export_safety import may_catch, only_checks
 from .flow import IS_KNOWN_PYTHON
 from .frames import branch_ahead, caller, flow_of, outwards, position
-from .inspection import may_catch, only_checks
 from .outline import StandIns
 from .scalars import is_undecided
 
@@ -47,6 +47,9 @@ class _Detour:
 
 @dataclass
 class _Export:
+    outer: _Export | None
+    symbol_to_bool: Function
+    """The `SymBool.__bool__` to put back."""
     detours: list[_Detour] = field(default_factory=list)
     owed: list[tuple[FrameType, set[int], str]] = field(default_factory=list)
     """Arms that the trace has passed over and must come back to, as `c` in `a and b or c`."""
@@ -55,24 +58,17 @@ class _Export:
 _export: ContextVar[_Export | None] = ContextVar("export", default=None)
 
 
-def apply(patches: Patches) -> None:
-    patches.wrap(Handler, "__enter__", _enter)
-    patches.wrap(Handler, "__exit__", _exit)
-    # Not `__torch_function__`: torch's errors would take a wrapper's frame for the user's.
-    patches.wrap(Handler, "_override", _override)
-
-
-def _enter(original: Function, handler: Any) -> Any:
-    # Only for the length of an export: every guard on a dynamic shape goes through this.
-    handler.before = _export.set(_Export()), vars(torch.SymBool)["__bool__"]
-    torch.SymBool.__bool__ = property(partial(_symbol, handler.before[1]))  # type: ignore[assignment,method-assign]
+def enter(original: Function, handler: Handler) -> Any:
+    # Every guard on a dynamic shape goes through this, so it is replaced only during an export.
+    _export.set(export := _Export(_export.get(), vars(torch.SymBool)["__bool__"]))
+    torch.SymBool.__bool__ = property(partial(_symbol, export.symbol_to_bool))  # type: ignore[assignment,method-assign]
     return original(handler)
 
 
-def _exit(original: Function, handler: Any, *error: Any) -> Any:
-    token, torch.SymBool.__bool__ = handler.before  # type: ignore[method-assign]
-    export = _export.get()
-    _export.reset(token)
+def leave(original: Function, handler: Handler, *error: Any) -> Any:
+    if export := _export.get():
+        torch.SymBool.__bool__ = export.symbol_to_bool  # type: ignore[assignment,method-assign]
+        _export.set(export.outer)
     result = original(handler, *error)
     if export and export.owed and error[0] is None:
         raise NotImplementedError(
@@ -82,7 +78,7 @@ def _exit(original: Function, handler: Any, *error: Any) -> Any:
     return result
 
 
-def _override(original: Function, handler: Any, function: Any, args: Any, kwargs: Any) -> Any:
+def override(original: Function, handler: Handler, function: Any, args: Any, kwargs: Any) -> Any:
     """Returns the call to make instead: a function, its arguments and its keywords."""
     if not IS_KNOWN_PYTHON:
         return original(handler, function, args, kwargs)

@@ -25,14 +25,13 @@ from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._guards import Source
 from torch.fx import GraphModule
 
-from .._hooks.graphs import calls, graphs
-from .._hooks.ops import evidence
-from .._hooks.patches import Function, Patches
-from .._report.failure import Explain, Failure, claim
+from .._install.patches import Function, Patches
+from .._ir.fx import calls, graphs
 from .._runtime.block import current_block
+from .._runtime.failure import Explain, Failure, claim
 from .arm import Arm
 from .outline import Needs, StandIns
-from .replay import Replay
+from .replay import Replay, evidence
 from .second_run import Spot, Tripwire, argument_names, bind
 from .trace import current
 from .variables import Values, Variables
@@ -40,11 +39,7 @@ from .variables import Values, Variables
 _UNTRACED = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
 
 
-def apply(patches: Patches) -> None:
-    patches.wrap(OutputGraph, "call_user_compiler", _compile)
-    patches.wrap(PyCodegen, "make_call_generated_code", _call_graph)
-    # A GraphModule reads the traceback of any error that passes through it. With `fullgraph`,
-    # Dynamo would replace that error with its own, about the generators in this code.
+def keep_tracebacks_untraced(patches: Patches) -> None:
     for function in (traceback.walk_tb, traceback.StackSummary.extract):
         set_code_exec_strategy(function.__code__, _UNTRACED)
         patches.on_undo(partial(reset_code, function.__code__))
@@ -118,7 +113,7 @@ class FailurePath:
         substitute = partial(failure.error, self._explainer(args, may_replay=False))
         tripwire = check.spot and Tripwire(check.spot, substitute)
         lines = {
-            (failure.site.filename, failure.site.lineno),
+            (failure.site.place.filename, failure.site.place.lineno),
             *(check.arm.lines if check.arm else ()),
         }
         try:
@@ -170,7 +165,9 @@ class FailurePath:
         return None
 
 
-def _compile(original: Function, output: OutputGraph, gm: GraphModule, *args: Any, **k: Any) -> Any:
+def before_backend(
+    original: Function, output: OutputGraph, gm: GraphModule, *args: object, **k: object
+) -> Any:
     if (trace := current(None)) is None:  # Dynamo compiles a specialization at its first call.
         return original(output, gm, *args, **k)
     if trace.departs and output.random_calls:
@@ -190,9 +187,9 @@ def _compile(original: Function, output: OutputGraph, gm: GraphModule, *args: An
     return original(output, gm, *args, **k)
 
 
-def _call_graph(original: Function, codegen: PyCodegen, name: str) -> None:
+def call_graph(original: Function, codegen: PyCodegen, name: str) -> None:
     output = codegen.tx.output
-    if (path := current().failure_path) is None:
+    if not (path := (trace := current(None)) and trace.failure_path):
         return original(codegen, name)
     original(codegen, output.install_global("__checked", path.wrap(output.global_scope[name])))
 

@@ -3,17 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-from typing import Any
 
-from torch._dynamo.package import CompilePackage
-
-from .._fingerprint import fingerprint
-from .._hooks.patches import Function, Patches
+from .._install.fingerprint import fingerprint
+from .._install.patches import Function
 
 
-def apply(patches: Patches) -> None:
-    patches.wrap(CompilePackage, "source_id_from_fn", _source_id)
-
-
-def _source_id(original: Function, function: Any) -> str:
+def source_id(original: Function, function: object) -> str:
     return hashlib.sha256((original(function) + fingerprint()).encode()).hexdigest()

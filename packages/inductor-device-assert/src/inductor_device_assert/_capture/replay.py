@@ -7,8 +7,9 @@ instead would make every passing call write them to memory.
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from threading import Thread
 from typing import Any
 
@@ -17,7 +18,15 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.nn.attention import _cur_sdpa_kernel_backends, sdpa_kernel
 
-from .._hooks.ops import PLAIN, witness
+from .._ir.op import PLAIN
+
+_listener: ContextVar[Callable[..., None]] = ContextVar("listener", default=lambda *_: None)
+
+
+@torch.fx.node.has_side_effect
+def evidence(number: int, condition: torch.Tensor, *values: object) -> None:
+    """Stands before a check in Dynamo's graph, with the values that its message shows."""
+    _listener.get()(number, condition, *values)
 
 
 class _Stop(Exception):
@@ -55,7 +64,7 @@ class Replay:
                 return super().run_node(node)
 
         def run() -> None:
-            witness.set(on_evidence)
+            _listener.set(on_evidence)
             torch.set_grad_enabled(self._grad)
             with (
                 suppress(Exception),  # Without the memory for it, say, the message shows `?`.

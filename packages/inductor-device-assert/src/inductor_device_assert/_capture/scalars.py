@@ -17,8 +17,8 @@ from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.lazy import LazyCache, LazyVariableTracker
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
-from .._hooks.patches import Function
-from .._hooks.shards import is_sharded
+from .._install.patches import Function
+from .._ir.shards import is_sharded
 from . import integers
 from .trace import Attempt, current
 

@@ -16,13 +16,20 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translat
 from torch._dynamo.utils import run_node
 from torch.fx import Node, map_arg
 
-from .._hooks.ops import ASSUMES, evidence
-from .._hooks.patches import Function
+from .._install.patches import Function
 from . import allowed
+from .replay import evidence
 from .scalars import Scalar
 from .trace import Attempt, current, outwards
 
-ITERATING = {"FOR_ITER", "CONTAINS_OP", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND", "CALL_FUNCTION_EX"}
+ITERATING = {
+    "FOR_ITER",
+    "CONTAINS_OP",
+    "UNPACK_SEQUENCE",
+    "UNPACK_EX",
+    "LIST_EXTEND",
+    "CALL_FUNCTION_EX",
+}
 
 _INLINED = (v.UserFunctionVariable, v.NestedUserFunctionVariable, v.UnspecializedNNModuleVariable)
 _INLINED += (v.PolyfilledFunctionVariable, v.functions.LocalGeneratorFunctionVariable)  # type: ignore[assignment]
@@ -32,10 +39,8 @@ _INLINED += (v.PolyfilledFunctionVariable, v.functions.LocalGeneratorFunctionVar
 def skippable(attempt: Attempt, survivors: Translator | None) -> Iterator[None]:
     """`survivors` is the innermost frame that is still running when this code ends."""
     tx, trace = attempt.tx, current()
-    graph, effects = tx.output.graph, tx.output.side_effects
+    graph = tx.output.graph
     before, attempt.survivors = next(iter(reversed(graph.nodes))), survivors
-    outer = effects.check_allowed_side_effect
-    vars(effects)["check_allowed_side_effect"] = lambda item: _require_private(attempt, item)
     trace.skipped_from.append(attempt)
     with attempt.trying():
         yield
@@ -45,7 +50,12 @@ def skippable(attempt: Attempt, survivors: Translator | None) -> Iterator[None]:
             if tx.output.should_exit or not _only_computes(tx, node):
                 attempt.give_up(f"code that eager may skip calls {node.name}")
     trace.skipped_from.pop()
-    vars(effects)["check_allowed_side_effect"] = outer
+
+
+def before_mutation(original: Function, effects: object, item: v.VariableTracker) -> bool:
+    if (trace := current(None)) and trace.skipped_from:
+        _require_private(trace.skipped_from[-1], item)
+    return original(effects, item)
 
 
 def instruction(original: Function, tx: Translator, instruction: Instruction) -> None:
@@ -98,7 +108,7 @@ def _is_iterator(variable: Any) -> bool:
     return hasattr(kind, "__next__")
 
 
-def _require_private(attempt: Attempt, item: v.VariableTracker) -> bool:
+def _require_private(attempt: Attempt, item: v.VariableTracker) -> None:
     roots: list[Any] = list(attempt.tx.output.side_effects.store_attr_mutations.values())
     for tx in outwards(attempt.survivors):
         roots += [tx.symbolic_locals, getattr(tx, "symbolic_cellvars", {}), tx.stack]
@@ -109,7 +119,6 @@ def _require_private(attempt: Attempt, item: v.VariableTracker) -> bool:
         )
     if item.source is not None or any(variable is item for variable in visible):
         attempt.give_up("code that eager may skip changes an object, or advances an iterator")
-    return False
 
 
 def _reachable(roots: Any) -> list[Any]:
@@ -119,7 +128,11 @@ def _reachable(roots: Any) -> list[Any]:
 
 
 def _only_computes(tx: Translator, node: Node) -> bool:
-    if node.op in ("placeholder", "get_attr") or node.target is evidence or ASSUMES in node.meta:
+    if (
+        node.op in ("placeholder", "get_attr")
+        or node.target is evidence
+        or node in current().conditional
+    ):
         return True
     if "example_value" not in node.meta or node.meta.get("unbacked_bindings"):
         return False

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch._dynamo import config, exc
@@ -20,14 +20,12 @@ from torch._dynamo.bytecode_transformation import Instruction
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
 from torch._dynamo.symbolic_convert import ReturnValueOp
 from torch._dynamo.variables import VariableTracker
+from torch.fx import Node
 
-from .._hooks.patches import Function, Patches
 from .._install import turn_off_if_misfit
+from .._install.patches import Function
 from .effects import Effects
 from .flow import IS_KNOWN_PYTHON, Flow
-
-if TYPE_CHECKING:
-    from .failure_path import FailurePath
 
 _MAX_RESTARTS = 40
 """Dynamo refuses a frame after 100 restarts, and needs some of its own."""
@@ -88,7 +86,12 @@ class Trace:
         """The attempts, outermost first, that are tracing code which eager may skip."""
         self.visits: Counter[tuple[int, int]] = Counter()
         """How often each branch and call has been reached, by its code's id and its position."""
-        self.failure_path: FailurePath | None = None
+        self.conditional: set[Node] = set()
+        """The checks that pass wherever eager would not have reached them."""
+        self.items: dict[Node, Attempt | None] = {}
+        """For each tensor whose `.item()` has been taken: the attempt, or None if Python has it."""
+        self.failure_path: Any = None
+        """A `FailurePath`, once a check needs one."""
         self._flows: dict[Translator, Flow] = {}
 
     def flow(self, tx: Translator) -> Flow:
@@ -109,11 +112,7 @@ _current: ContextVar[Trace] = ContextVar("trace")
 current = _current.get
 
 
-def apply(patches: Patches) -> None:
-    patches.wrap(torch._dynamo.symbolic_convert.InstructionTranslator, "run", _run)
-
-
-def _run(original: Function, tx: Translator) -> None:
+def run_frame(original: Function, tx: Translator) -> None:
     """Dynamo compiles the graph before this returns."""
     token = _current.set(trace := Trace(tx))
     try:
@@ -179,7 +178,7 @@ class Attempt:
         self._key = tx.f_code, position(tx)
         self.is_integer = False
         """Whether it is an `.item()` that stock would make an integer symbol."""
-        self.survivors: Any = None
+        self.survivors: Translator | None = None
         """While it traces code that eager may skip, the innermost frame that outlives that code."""
 
     def begin(self, reader: Translator) -> bool:

@@ -1,27 +1,33 @@
-"""What one `deferred()` block has launched and not yet heard back from."""
+"""One `deferred()` block: the calls that it has launched, and whose checks it has yet to read."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .._hooks import threads
-from .._report.failure import Explain, claim
+from . import threads
+from .failure import Explain, claim
 from .mailbox import Record, first_error
 from .ranks import agree
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 class Block:
     def __init__(self) -> None:
-        self.group: Any = None
+        self.number = next(n for n in itertools.count(1) if _open.setdefault(n, self) is self)
+        """The lowest that no other open block has."""
+        self.group: ProcessGroup | None = None
         """With a process group, no rank may raise until all do: the others would wait for it."""
-        self.outer_groups: list[Any] = []
+        self.outer_groups: list[ProcessGroup | None] = []
         """For each `deferred()` that is open, the group from before it."""
         self.records: dict[Hashable, Record] = {}
         self.explain: Explain | None = None
@@ -54,7 +60,7 @@ class Block:
             yield
         finally:
             _current.set(outer)
-            threads.share_with_backward(self)
+            threads.share_with_backward(self.number)
 
     def take_error(self, alone_if_none: bool = False) -> BaseException | None:
         """Wait for the device, and return the first failure's error. A group's ranks all must."""
@@ -71,16 +77,17 @@ class Block:
         return error
 
 
+_open: dict[int, Block] = {}
 _current: ContextVar[Block | None] = ContextVar("inductor_device_assert.block", default=None)
 
 
 def current_block() -> Block | None:
     block = _current.get()
-    return threads.backward_callers_block() if block is None else block
+    return _open.get(threads.shared_by_forward()) if block is None else block
 
 
 @threads.untraced
-def enter_block(group: Any) -> None:
+def enter_block(group: ProcessGroup | None) -> None:
     """Start a block, or join the one that is open."""
     if (block := current_block()) is None:
         _watch_optimizers()
@@ -91,7 +98,7 @@ def enter_block(group: Any) -> None:
 
 
 @threads.untraced
-def leave_block(group: Any, raised: BaseException | None) -> None:
+def leave_block(group: ProcessGroup | None, raised: BaseException | None) -> None:
     block = current_block()
     assert block is not None
     # A failure replaces an ordinary error, which in eager would never have been reached.
@@ -106,6 +113,7 @@ def leave_block(group: Any, raised: BaseException | None) -> None:
         block.group = block.outer_groups.pop()
         if not block.outer_groups:
             _set(None)
+            del _open[block.number]
     if not block.outer_groups:
         for record in block.records.values():
             record.release()
@@ -121,7 +129,7 @@ def _watch_optimizers() -> None:
 def _before_optimizer_step(*_: object) -> None:
     """Keep a failed step's gradients out of the weights.
 
-    Alone, the wait ends at the last check, and the GPU has the rest of backward to get on with.
+    Without a process group, this waits only for the last check's event, not for all of backward.
     """
     if torch.compiler.is_compiling() or (block := current_block()) is None:
         return
@@ -136,4 +144,4 @@ def _before_optimizer_step(*_: object) -> None:
 
 def _set(block: Block | None) -> None:
     _current.set(block)
-    threads.share_with_backward(block)
+    threads.share_with_backward(block.number if block else 0)

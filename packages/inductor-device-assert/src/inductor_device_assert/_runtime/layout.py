@@ -3,7 +3,7 @@
 A failed check raises the FAILURE word to its own key, with an atomic max. A key is the check's code
 followed by the element's index, and both fall in order, so the word ends up naming the first
 element of the first check whatever order the kernels ran in. The thread that raised it last writes
-the element's VALUES, under the LOCK. After those come the flags of `origins`.
+the element's VALUES, under the LOCK. After those come any flags.
 
 After a GPU graph's last check, a one-block kernel *reports*: it posts the code to a mailbox in host
 memory and latches the word, or traps if the record has no mailbox.
@@ -12,15 +12,14 @@ memory and latches the word, or traps if the record has no mailbox.
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
-from .._report.failure import Failure
-from .._report.site import Site
-from .origins import blame
+from .._ir.site import Site
+from .failure import Failure
 
 FAILURE, LOCK, MAILBOX, CLOCK, CALLS, VALUES = range(6)
 POSTED_CODE, POSTED_TIME, POSTED_CALLS = range(3)
@@ -49,12 +48,28 @@ def last_key(code: int) -> int:
     return code << INDEX_BITS | LAST_INDEX
 
 
+class Diagnosis(Protocol):
+    """Explains the failures of checks that a client of the lowering has added."""
+
+    flag_count: int
+    inputs: set[int]
+    """The positions of the graph's inputs that it may look at."""
+    hold: Callable[[BaseException], bool]
+    """Takes over the error of a call that has all its outputs, if the caller may go on."""
+
+    def failure(
+        self, number: int, flags: Sequence[int], inputs: Mapping[int, torch.Tensor] | None
+    ) -> Failure | None:
+        """None if the check with this number is not one of the client's."""
+
+
 @dataclass
 class Layout:
     """The record of one graph."""
 
     sites: Sequence[Site]
-    watches: Sequence[Site]
+    flag_count: int
+    diagnosis: Diagnosis | None = None
 
     @property
     def flags(self) -> int:
@@ -65,19 +80,24 @@ class Layout:
 
     @property
     def size(self) -> int:
-        return self.flags + 2 * len(self.watches)
+        return self.flags + 2 * self.flag_count
 
     @property
     def needs_call(self) -> bool:
         """Whether an error depends on the call. If so, the device counts the calls that pass."""
-        return bool(self.watches) or any(site.is_outline for site in self.sites)
+        return bool(self.flag_count) or any(site.is_outline for site in self.sites)
 
-    def read(self, words: Sequence[int], inputs: Any = None, flags: Any = None) -> Failure:
+    def read(
+        self,
+        words: Sequence[int],
+        inputs: Mapping[int, torch.Tensor] | None = None,
+        flags: Sequence[int] | None = None,
+    ) -> Failure:
         key = words[FAILURE] & ~LATCH
-        site = self.sites[number(key >> INDEX_BITS)]
-        if site.sources is not None:
-            flags = words[self.flags :] if flags is None else flags
-            return Failure(blame(site, self.watches, flags, inputs))
+        at, flags = number(key >> INDEX_BITS), words[self.flags :] if flags is None else flags
+        if self.diagnosis and (failure := self.diagnosis.failure(at, flags, inputs)):
+            return failure
+        site = self.sites[at]
         recorded = iter(words[VALUES:])
         values = {name: _value(next(recorded), dtype) for name, dtype in site.values.items()}
         if site.shape is None:

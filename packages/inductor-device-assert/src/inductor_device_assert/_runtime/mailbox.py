@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from .._hooks import threads
-from .._report.failure import Explain
+from . import threads
+from .failure import Explain
 from .layout import CLOCK, FAILURE, MAILBOX, POSTED_CALLS, POSTED_CODE, POSTED_TIME, Layout
 
 
@@ -72,7 +72,7 @@ class Record:
         self._forget_passed()
         explain, inputs = self._calls[0] if self._calls else (None, None)
         contents = self.words.tolist()
-        flags = contents[self.layout.flags + len(self.layout.watches) :]
+        flags = contents[self.layout.flags + self.layout.flag_count :]
         return self.layout.read(contents, inputs, flags), explain
 
     def clear(self) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,7 +10,7 @@ import torch.distributed as dist
 from .._error import DeviceAssertionError
 
 
-def agree(error: BaseException | None, group: Any) -> BaseException | None:
+def agree(error: BaseException | None, group: dist.ProcessGroup) -> BaseException | None:
     """The error of the lowest rank that has one. If none has, this is one one-word all-reduce."""
     on_cpu = "gloo" in dist.get_backend(group) or not torch.accelerator.is_available()
     device = torch.device("cpu") if on_cpu else torch.accelerator.current_accelerator()

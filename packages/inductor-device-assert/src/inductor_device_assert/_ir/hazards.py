@@ -1,0 +1,146 @@
+"""Which ops could do harm if they ran after a failed check, on the data that failed it.
+
+To add an op: if some constant is a safe value for the operand at fault, return that from
+`_safe_value`, and a kernel will swap it in. If none is, list the op in `_SELF_CHECKING`, and the
+host will stop before it. Either way, `is_hazard` must then be true for it.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
+
+from .conditions import packet
+from .fx import arguments, is_mutable, name_of, named
+
+aten = torch.ops.aten
+
+_TORCH_NAMESPACES = {"aten", "prims", "inductor", "quantized", "onednn", "mkldnn", "mkl"}
+_TORCH_NAMESPACES |= {"_c10d_functional", "_dtensor", "streams", "profiler", "rngprims"}
+
+# ATen names its index arguments consistently, and 0 is a valid value for them all.
+_INDEX_ARGUMENTS = {"index", "indices", "offsets", "offset2bag", "sorter", "target", "targets"}
+
+# Integer division by zero kills a CPU process.
+_DIVISIONS = {aten.div, aten.floor_divide, aten.fmod, aten.remainder, torch.ops.prims.div}
+_DIVISIONS |= {torch.ops.prims.fmod, torch.ops.prims.remainder}
+
+# ATen's kernels assert that these arguments are probabilities or rates.
+PROBABILITIES = {
+    aten.bernoulli: "p",
+    aten.bernoulli_: "p",
+    aten.binary_cross_entropy: "self",
+    aten.multinomial: "self",
+    aten.poisson: "self",
+}
+
+# These check their inputs against each other, so no fixed value is safe.
+_SELF_CHECKING = {aten.masked_scatter, aten.repeat_interleave, aten.segment_reduce}
+
+
+def unsafe_operands(node: Node, from_data: set[Node]) -> dict[Node, float]:
+    """The operands whose contents can crash the op, each with a value that can't."""
+    op: Any = node.target
+    if getattr(op, "namespace", None) not in _TORCH_NAMESPACES:
+        return {}
+    given = arguments(node)
+    written = tree_leaves([given.get(a.name) for a in op._schema.arguments if a.is_write])
+    return {
+        operand: value
+        for position, name in enumerate(argument.name for argument in op._schema.arguments)
+        for operand in tree_leaves(given.get(name))
+        if isinstance(operand, Node) and operand in from_data and operand not in written
+        if (value := _safe_value(node, position, name, operand.meta.get("val"))) is not None
+    }
+
+
+def _safe_value(node: Node, position: int, name: str, tensor: Any) -> float | None:
+    if name in _INDEX_ARGUMENTS and is_integer(tensor):
+        return None if tensor.dtype == torch.uint8 else 0  # That is a mask.
+    if position == 1 and is_division(node) and is_integer(tensor):
+        return 1
+    return 0.5 if name == PROBABILITIES.get(packet(node)) and torch.is_tensor(tensor) else None
+
+
+def is_hazard(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether some data makes the op crash or raise, or it draws a random number."""
+    given = named(op, args, kwargs)
+    operands = tree_leaves([given.get(name) for name in _INDEX_ARGUMENTS])
+    is_quotient = op.overloadpacket in _DIVISIONS and op is not aten.div.Tensor
+    if is_quotient and not (isinstance(args[1], (int, float)) and args[1]):
+        operands.append(args[1] if torch.is_tensor(args[1]) else args[0])
+    if op.overloadpacket is aten.pow and is_integer(args[0]):  # A negative power is an error.
+        operands.append(args[1])
+    return (
+        torch.Tag.nondeterministic_seeded in op.tags
+        or op.overloadpacket in {*_SELF_CHECKING, *PROBABILITIES}
+        or _checks_result(op.__name__)
+        or not (op._schema.returns or op is aten._assert_tensor_metadata.default)
+        or any(map(is_integer, operands))
+    )
+
+
+def _checks_result(name: str) -> bool:
+    return ("linalg" in name or "cholesky" in name) and not ("_ex." in name or "norm" in name)
+
+
+def is_division(node: Node) -> bool:
+    return packet(node) in _DIVISIONS and is_integer(node.meta.get("val"))
+
+
+def data_dependent(graph: Graph) -> set[Node]:
+    """The nodes whose values come from tensors' contents, and not from shapes and constants."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        value = node.meta.get("val")
+        is_source = node.op in ("placeholder", "get_attr") and isinstance(value, torch.Tensor)
+        is_shape = packet(node) in (aten.sym_size, aten.sym_stride, aten.sym_numel)
+        if is_source or (not is_shape and not found.isdisjoint(node.all_input_nodes)):
+            found.add(node)
+    return found
+
+
+def has_unsafe_operand(graph: Graph) -> bool:
+    from_data = data_dependent(graph)
+    return any(unsafe_operands(node, from_data) for node in graph.nodes)
+
+
+def must_not_run(node: Node) -> bool:
+    """Whether the op can hang, crash or act on the world, whatever its arguments are set to."""
+    op: Any = node.target
+    name = name_of(node)
+    if node.meta.get("unbacked_bindings") or is_loop(node):
+        return True
+    namespace = getattr(op, "namespace", None)
+    if namespace == "aten":
+        return packet(node) in _SELF_CHECKING or _checks_result(name) or not op._schema.returns
+    if acts_on_the_world(node):
+        return True
+    if _is_custom(op) or name.startswith("triton_kernel_wrapper"):
+        # Nothing is known of the user's kernel. It may well index with its integers.
+        return any(is_integer(operand.meta.get("val")) for operand in node.all_input_nodes)
+    return False
+
+
+def acts_on_the_world(node: Node) -> bool:
+    """Whether the op is there for an effect that is not a write to one of its arguments."""
+    op: Any = node.target
+    is_for_effect = _is_custom(op) and (not op._schema.returns or node.is_impure())
+    return name_of(node) in ("print", "with_effects") or (is_for_effect and not is_mutable(op))
+
+
+def _is_custom(op: object) -> bool:
+    return getattr(op, "namespace", None) not in (None, "higher_order", *_TORCH_NAMESPACES)
+
+
+def is_loop(node: Node) -> bool:
+    return name_of(node).startswith("while_loop")
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not (
+        value.is_floating_point() or value.is_complex() or value.dtype == torch.bool
+    )

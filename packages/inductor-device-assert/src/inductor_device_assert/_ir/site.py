@@ -1,0 +1,32 @@
+"""What a check says and raises, and what a failure has to record for it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from .place import Place
+
+
+@dataclass(frozen=True)
+class Site:
+    args: tuple[object, ...]
+    """The exception's arguments: the message, or nothing. Each is a literal."""
+    place: Place = field(default_factory=Place)
+    kind: str = "AssertionError"
+    """The builtin exception to raise."""
+    waits: bool = True
+    """False for `torch._assert_async`, which promises not to wait for the device."""
+
+    values: dict[str, str] = field(default_factory=dict)
+    """The dtypes, by name, of the values that a failure records for the message's fields."""
+    texts: dict[str, str] = field(default_factory=dict)
+    """The message's other fields."""
+    shape: tuple[int | None, ...] | None = None
+    """Of an elementwise test. A failure records each size that is None, after the values."""
+
+    number: int | None = None
+    """Set if Dynamo's frame takes the failure over: the check's number on its failure path."""
+    is_outline: bool = False
+    """Whether the real error depends on the call, so that `kind` and `args` only outline it."""
+    intact_inputs: str = ""
+    """Whether the failure path has "needed" or only "wanted" the inputs as before the call."""

@@ -1,0 +1,101 @@
+"""Hooks on `GraphLowering`: give a graph with checks its `State`, and follow each of its nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch._inductor import ir
+from torch._inductor.graph import GraphLowering
+from torch._inductor.virtualized import V
+from torch.fx import GraphModule, Node
+from torch.utils._ordered_set import OrderedSet
+
+from .._install.patches import Function
+from .._ir.fx import bodies, calls, graphs
+from .._ir.hazards import is_loop
+from .._ir.op import checks
+from . import client
+from .buffers import ORDERING
+from .partition import INHERIT
+from .primitives import SITE, fused_assert, unfused_assert
+from .protect import protector_of, runs_subgraph
+from .rewrite import find_tests, rewrite
+from .state import State, condition_device, state_of, triton_device
+
+
+def init(
+    original: Function, graph: GraphLowering, gm: GraphModule, *args: object, **kwargs: object
+) -> None:
+    found = find_tests(gm)
+    state = state_of(getattr(graph, "parent", None)) or _new_state(graph, gm)
+    if state:
+        if state.instrument and graph is state.root:
+            state.instrument.rewrite()
+        rewrite(gm, found, state)
+    original(graph, gm, *args, **kwargs)
+    if state:
+        state.attach(graph)
+        protector_of(graph)
+
+
+def _new_state(graph: GraphLowering, gm: GraphModule) -> State | None:
+    instrument = client.current.get().instrument(gm)
+    devices = [condition_device(node) for module in graphs(gm) for node in checks(module.graph)]
+    devices += instrument.devices if instrument else []
+    if not devices and not calls(gm.graph, INHERIT):
+        return None
+    # A record is ordered by one stream. With more in the graph, the host tests each condition.
+    multi_stream = any("stream" in (node.meta.get("custom") or ()) for node in gm.graph.nodes)
+    return State(graph, None if multi_stream else triton_device(devices), instrument)
+
+
+def call_function(original: Function, graph: GraphLowering, *args: object, **kwargs: object) -> Any:
+    """This returns before Inductor decides whether to keep the result in memory."""
+    result = original(graph, *args, **kwargs)
+    instrument = (state := state_of(graph)) and state.instrument
+    return instrument.result(graph.current_node, result) if instrument else result
+
+
+def run_node(original: Function, graph: GraphLowering, node: Node) -> Any:
+    if (state := state_of(graph)) is None:
+        return original(graph, node)
+    protector, instrument = protector_of(graph), state.instrument
+    with _lowering_of(graph, node):
+        changed = protector.harmless_operands(node)
+        changed |= instrument.operands(node, graph.env) if instrument else {}
+    operands = {operand: graph.env[operand] for operand in changed}
+    start, code = len(graph.operations), state.next_code
+    graph.env.update(changed)
+    result = original(graph, node)
+    graph.env.update(operands)
+    if SITE in node.meta:  # The node is a check.
+        return result
+    operations = [op for op in graph.operations[start:] if not isinstance(op, ORDERING)]
+    with _lowering_of(graph, node):
+        if instrument:  # Inputs and constants do not go through `call_function`.
+            result = instrument.result(node, result)
+        protector.protect(node, operations, code)
+        for operation in operations:
+            if runs_subgraph(node, operation) and _runs_checks(node):
+                protector.add_subgraph(operation)
+        if node.op == "output":
+            # A loop that goes on with bad values might never end.
+            parent = getattr(graph, "parent", None)
+            protector.finish(stop=parent is not None and is_loop(parent.current_node))
+    return result
+
+
+def _runs_checks(node: Node) -> bool:
+    return any(calls(body.graph, fused_assert, unfused_assert) for body in bodies(node))
+
+
+@contextmanager
+def _lowering_of(graph: GraphLowering, node: Node) -> Iterator[None]:
+    with (
+        ir.IRNode.current_origins(OrderedSet([node])),
+        graph.set_current_node(node),
+        V.set_current_node(node),
+    ):
+        yield

@@ -1,0 +1,181 @@
+"""Lines for the wrapper that launches the kernels, in Python and in C++."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+
+from torch._inductor import config
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.virtualized import V
+
+from .._ir.encoding import encode
+from .._ir.message import compiled_text
+from .._runtime import layout
+from .state import State, current
+
+DEVICE_RECORD = "workspace_asserts"
+"""The prefix makes Inductor's tuning script take the variable as given."""
+
+_CPU_RECORD = "failed_assert"
+
+# A C++ wrapper that Python has called reaches the runtime through this.
+_CALL_RUNTIME = """
+template <typename... Args>
+static void* call_assert_runtime(const char* function, const char* format = nullptr, Args... args) {
+    PyGILState_STATE gil = PyGILState_Ensure();
+    PyObject* runtime = PyImport_ImportModule("inductor_device_assert._runtime");
+    PyObject* result = runtime ? PyObject_CallMethod(runtime, function, format, args...) : nullptr;
+    bool raised = result == nullptr;
+    void* pointer = !raised && result != Py_None ? PyCapsule_GetPointer(result, nullptr) : nullptr;
+    PyErr_Clear();
+    Py_XDECREF(result);
+    Py_XDECREF(runtime);
+    PyGILState_Release(gil);
+    if (raised) throw std::runtime_error("a device assert failed");
+    return pointer;
+}
+"""
+
+
+def _cpp_string(text: str) -> str:
+    escaped = (
+        chr(b) if (chr(b).isalnum() and b < 128) or b in b" .,:_-/" else f"\\{b:03o}"
+        for b in text.encode()
+    )
+    return f'"{"".join(escaped)}"'
+
+
+def _at_top(wrapper: PythonWrapperCodegen, line: str) -> None:
+    """Start the wrapper's function with the line, once."""
+    if _is_first(wrapper, line):
+        wrapper.lines.insert(0, line)
+
+
+def _is_first(wrapper: PythonWrapperCodegen, name: str) -> bool:
+    """Whether the wrapper has yet to define this."""
+    defined: set[str] = current().part(set, wrapper)
+    is_first = name not in defined
+    defined.add(name)
+    return is_first
+
+
+def record_size() -> int:
+    state = current()
+    return state.layout.size
+
+
+def cpu_record_address() -> str:
+    if V.graph.cpp_wrapper:
+        return f"reinterpret_cast<int64_t>({_CPU_RECORD})"
+    return f"addressof({_CPU_RECORD})"
+
+
+def declare_cpu_record(wrapper: PythonWrapperCodegen) -> None:
+    if V.graph.cpp_wrapper:
+        _at_top(wrapper, f"int64_t {_CPU_RECORD}[{record_size()}] = {{}};")
+    else:
+        _at_top(wrapper, f"{_CPU_RECORD} = new_cpu_record()")
+
+
+def declare_device_record(wrapper: PythonWrapperCodegen) -> None:
+    if not V.graph.cpp_wrapper:
+        _at_top(wrapper, f"{DEVICE_RECORD} = assert_runtime.record()")
+        return
+    _at_top(wrapper, f"RAIIAtenTensorHandle {DEVICE_RECORD};")
+    if V.graph.aot_mode:
+        # Made at its first use, which is on the model's stream. With no mailbox, it traps.
+        calls = [
+            "get_current_device_index(&device)",
+            "empty_strided(1, &size, &stride, aoti_torch_dtype_int64(), "
+            "aoti_torch_device_type_cuda(), device, &words)",
+            "zero_(words)",
+        ]
+        make = f"int32_t device; int64_t size = {record_size()}, stride = 1; " + " ".join(
+            f"AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_{call});" for call in calls
+        )
+    else:
+        make = f"words = static_cast<AtenTensorHandle>({_runtime(wrapper, 'record_handle')});"
+    wrapper.writeline(
+        f"if (!{DEVICE_RECORD}.get()) {{ AtenTensorHandle words; {make} "
+        f"{DEVICE_RECORD} = RAIIAtenTensorHandle(words); }}"
+    )
+
+
+def _runtime(wrapper: PythonWrapperCodegen, function: str, *args: str) -> str:
+    if not V.graph.cpp_wrapper:
+        return f"assert_runtime.{function}({', '.join(args)})"
+    if _is_first(wrapper, "call_assert_runtime"):
+        wrapper.header.splice(_CALL_RUNTIME)
+    passed = [f'"{"L" * len(args)}"', *(f"(long long){arg}" for arg in args)] if args else []
+    return f"call_assert_runtime({', '.join([_cpp_string(function), *passed])})"
+
+
+def mark(wrapper: PythonWrapperCodegen) -> None:
+    if not V.graph.aot_mode:
+        state = current()
+        scheduler = V.graph.scheduler
+        is_last = V.graph is state.root and scheduler.current_node is scheduler.nodes[-1]
+        wrapper.writeline(_runtime(wrapper, "mark", str(int(is_last))) + wrapper.ending)
+
+
+def wait(wrapper: PythonWrapperCodegen, written: Callable[[], list[str]]) -> None:
+    if not V.graph.aot_mode:
+        inputs = [] if V.graph.cpp_wrapper else written()
+        wrapper.writeline(_runtime(wrapper, "wait", *inputs) + wrapper.ending)
+
+
+def raise_if_failed(
+    wrapper: PythonWrapperCodegen, code: int, written: Callable[[], list[str]]
+) -> None:
+    """Raise for any check before `code`. A later one may have run, but must wait its turn."""
+    declare_cpu_record(wrapper)
+    failed = f"{_CPU_RECORD}[0] > {layout.last_key(code)}"
+    if not V.graph.cpp_wrapper:
+        wrapper.writeline(
+            f"if {failed}: device_asserts.fail({', '.join([_CPU_RECORD, *written()])})"
+        )
+        return
+    if not V.graph.aot_mode:
+        call = _runtime(wrapper, "fail", cpu_record_address(), str(len(written())))
+        wrapper.writeline(f"if ({failed}) {call};")
+        return
+    if _is_first(wrapper, "assert_texts"):
+        state = current()
+        texts = ", ".join(_cpp_string(compiled_text(site)) for site in state.sites)
+        _at_top(wrapper, f"static const char* const assert_texts[] = {{{texts}}};")
+    text = f"assert_texts[({layout.code(0)} - ({_CPU_RECORD}[0] >> {layout.INDEX_BITS})) / 2]"
+    wrapper.writeline(f"if ({failed}) throw std::underflow_error({text});")
+
+
+def let_text_reach_python(source: str) -> str:
+    """AOTInductor's C interface turns an exception into a code, and up to torch 2.15 drops its text.
+
+    Where Python is the caller, torch's C++ runner is in between, and can take the exception itself.
+    """
+    if "AOTInductorGetLastError" in source or sys.platform == "win32":
+        return source
+    handler = "} catch (const std::exception& e) {"
+    is_ours = "dynamic_cast<const std::underflow_error*>(&e)"
+    rethrow = f'if ({is_ours} && dlsym(RTLD_DEFAULT, "Py_IsInitialized")) throw;'
+    return source.replace(handler, f"{handler} {rethrow}", 1)
+
+
+def module_footer(state: State) -> list[str]:
+    """The end of the generated Python module, after it has defined `call`."""
+    device, training = state.device, not state.root.is_inference
+    # With `autotune_at_compile_time` off, Inductor tunes a C++ wrapper's kernels by first
+    # running a Python wrapper.
+    rehearsal = config.cpp_wrapper and not V.graph.cpp_wrapper
+    lines = [
+        "from ctypes import addressof",
+        "from inductor_device_assert import _runtime as assert_runtime",
+        *(state.instrument.module_lines() if state.instrument else ["diagnosis = None"]),
+        "device_asserts = assert_runtime.Graph([",
+        *(f'    "{encode(site)}",' for site in state.sites),
+        f"], diagnosis, device={device and str(device)!r}, training={training}, rehearsal={rehearsal})",
+        "new_cpu_record = device_asserts.cpu_record",
+    ]
+    if device or state.layout.flag_count or state.tests_on_host or V.graph.cpp_wrapper:
+        lines.append("call = device_asserts.guard(call)")
+    return lines

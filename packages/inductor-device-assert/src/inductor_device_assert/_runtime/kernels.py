@@ -1,0 +1,190 @@
+"""Triton functions that generated kernels call. `layout` describes the words that they write.
+
+On NVIDIA, each thread tests its own elements in inline PTX, at one instruction an element. Triton's
+reductions would add shuffles, shared memory and barriers. Each piece of PTX stands alone, because
+the compiler may reorder, repeat or interleave them, as it does when it pipelines a loop.
+"""
+
+import triton
+import triton.language as tl
+
+from . import layout
+
+LOCK = tl.constexpr(layout.LOCK)
+MAILBOX = tl.constexpr(layout.MAILBOX)
+CLOCK = tl.constexpr(layout.CLOCK)
+CALLS = tl.constexpr(layout.CALLS)
+VALUES = tl.constexpr(layout.VALUES)
+POSTED_TIME = tl.constexpr(layout.POSTED_TIME)
+POSTED_CALLS = tl.constexpr(layout.POSTED_CALLS)
+INDEX_BITS = tl.constexpr(layout.INDEX_BITS)
+LAST_INDEX = tl.constexpr(layout.LAST_INDEX)
+LATCH = tl.constexpr(layout.LATCH)
+LEAST = tl.constexpr(-(1 << 63))
+
+
+@triton.constexpr_function
+def _pack(elements: int, threads: int) -> int:
+    """How many elements one piece of PTX takes. Triton pads with garbage if a thread has fewer."""
+    return min(max(elements // threads, 1), 32)
+
+
+@triton.constexpr_function
+def _constraints(kinds: str, words: int, pack: int) -> str:
+    """`pack` operands each: for the unused result, for `kinds`, and for some 64-bit `words`."""
+    return ",".join([kind for kind in ["=r", *kinds, *"l" * words] for _ in range(pack)])
+
+
+@triton.constexpr_function
+def _if_any(pack: int, action: str) -> str:
+    """PTX that acts if any element of the first argument is true."""
+    tests = "".join([f"setp.ne.or.u32 p, ${pack + n}, 0, p; " for n in range(pack)])
+    return f"{{ .reg .pred p; mov.pred p, 0; {tests}{action} }}"
+
+
+@triton.constexpr_function
+def _flag_ptx(pack: int) -> str:
+    return _if_any(pack, f"@p st.global.u64 [${2 * pack}], 1;")
+
+
+@triton.constexpr_function
+def _fail_ptx(pack: int, bits: int, count: int) -> str:
+    """The arguments are those that `fail_by_thread` passes, and end with `count` values."""
+    bad, index, first_key, record, values = pack, 2 * pack, 3 * pack, 4 * pack, 5 * pack
+    ptx = f"@!p bra DONE; .reg .u{bits} first; .reg .s64 key, old; .reg .pred mine; "
+    ptx += "".join([f".reg .s64 value{slot}; " for slot in range(count)])
+    # Find this thread's first bad element.
+    ptx += f"mov.u{bits} first, -1; "
+    for n in range(pack):
+        ptx += f"setp.ne.u32 p, ${bad + n}, 0; setp.lt.and.u{bits} p, ${index + n}, first, p; "
+        ptx += f"@p mov.u{bits} first, ${index + n}; "
+        for slot in range(count):
+            ptx += f"@p mov.s64 value{slot}, ${values + slot * pack + n}; "
+    ptx += f"cvt.s64.u{bits} key, first; sub.s64 key, ${first_key}, key; "
+    # Raise the word to its key. When a whole tensor is bad, a load spares most threads the atomic.
+    load = f"ld.volatile.global.s64 old, [${record}]; "
+    leave_if_beaten = "setp.le.s64 p, key, old; @p bra DONE; "
+    ptx += f"{load}{leave_if_beaten}atom.global.max.s64 old, [${record}], key; "
+    if count:
+        # Write the values. The lock is released inside the loop, so a warp can't deadlock on it.
+        lock = f"[${record}+{8 * layout.LOCK}]"
+        ptx += f"{leave_if_beaten}RETRY: atom.acquire.gpu.global.exch.b64 old, {lock}, 1; "
+        ptx += f"setp.eq.s64 mine, old, 0; {load}setp.eq.and.s64 p, key, old, mine; "
+        for slot in range(count):
+            ptx += f"@p st.global.s64 [${record}+{8 * (layout.VALUES + slot)}], value{slot}; "
+        ptx += f"@mine st.release.gpu.global.s64 {lock}, 0; @!mine bra RETRY; "
+    return _if_any(pack, ptx + "DONE:")
+
+
+@triton.jit
+def _as_word(value: tl.tensor) -> tl.tensor:
+    if value.dtype.is_floating():
+        value = value.to(tl.float64).to(tl.int64, bitcast=True)
+    return value.to(tl.int64)
+
+
+@triton.jit
+def flag(word: tl.tensor, flags: tl.tensor, PTX: tl.constexpr) -> None:
+    """Set the word if any flag is true."""
+    if PTX:
+        PACK: tl.constexpr = _pack(flags.numel, tl.extra.cuda.num_threads())
+        operands = [flags.to(tl.int32), word.to(tl.int64)]
+        tl.inline_asm_elementwise(
+            _flag_ptx(PACK), _constraints("r", 1, PACK), operands, tl.int32, False, PACK
+        )
+    else:
+        tl.store(word + tl.zeros(flags.shape, tl.int32), 1, mask=tl.where(flags, 1, 0) != 0)
+
+
+@triton.jit
+def fail_by_thread(
+    record: tl.tensor, code: tl.tensor, bad: tl.tensor, index: tl.tensor, values: tl.tuple
+) -> None:
+    """`fail` in PTX. A passing check pays for one branch, and ptxas moves the rest behind it."""
+    bad, index = tl.broadcast(bad, index)
+    PACK: tl.constexpr = _pack(bad.numel, tl.extra.cuda.num_threads())
+    BITS: tl.constexpr = index.dtype.primitive_bitwidth
+    first_key = tl.cast(code, tl.int64) << INDEX_BITS | LAST_INDEX
+    operands = (bad.to(tl.int32), index, first_key, record.to(tl.int64))
+    for slot in tl.static_range(len(values)):
+        operands += (_as_word(values[slot]),)  # type: ignore[assignment]
+    tl.inline_asm_elementwise(
+        _fail_ptx(PACK, BITS, len(values)),
+        _constraints("rrll" if BITS == 32 else "rlll", len(values), PACK),
+        operands,
+        tl.int32,
+        False,
+        PACK,
+    )
+
+
+@triton.jit
+def in_block(flags: tl.tensor) -> tl.tensor:
+    """Whether any flag is true. Where there is no PTX, this is all that a passing check runs."""
+    return tl.max(flags.to(tl.int32)) != 0
+
+
+@triton.jit
+def fail(
+    record: tl.tensor, code: tl.tensor, bad: tl.tensor, index: tl.tensor, values: tl.tuple
+) -> None:
+    """Record the first bad element, unless an earlier one has been."""
+    bad, index = tl.broadcast(bad, index)
+    first = tl.min(tl.where(bad, index, index.dtype.get_int_max_value()))
+    key = tl.cast(code, tl.int64) << INDEX_BITS | LAST_INDEX - first.to(tl.int64)
+    earlier = tl.atomic_max(record, key)
+    if len(values) > 0:  # noqa: SIM102
+        if key > earlier:
+            while tl.atomic_xchg(record + LOCK, 1) != 0:
+                pass
+            if tl.atomic_max(record, key) == key:
+                for slot in tl.static_range(len(values)):
+                    value, is_first = tl.broadcast(values[slot], bad & (index == first))
+                    # A masked store would change the value's layout, which crashes some compilers.
+                    word = tl.max(tl.where(is_first, _as_word(value), LEAST))
+                    tl.store(record + VALUES + slot, word)
+            tl.debug_barrier()
+            tl.atomic_xchg(record + LOCK, 0)
+
+
+@triton.jit
+def passed(record: tl.tensor, code: tl.tensor) -> tl.tensor:
+    """Whether all the checks before `code` have passed."""
+    return tl.load(record) >> INDEX_BITS <= code
+
+
+@triton.jit
+def report(
+    record: tl.tensor,
+    code: tl.constexpr,
+    ENDS_CALL: tl.constexpr,
+    FLAGS: tl.constexpr,
+    COUNT: tl.constexpr,
+) -> tl.tensor:
+    """Post a new failure of a check before `code`. With no mailbox, return its code, to trap on."""
+    key, trap = tl.load(record), tl.cast(0, tl.int64)
+    failed = key >> INDEX_BITS
+    is_new = (failed > code) & (key < LATCH)
+    for start in range(0, COUNT, 128):
+        at = start + tl.arange(0, 128)
+        flags = tl.load(record + FLAGS + at, mask=at < COUNT)
+        tl.store(record + FLAGS + COUNT + at, flags, mask=at < tl.where(is_new, COUNT, 0))
+        if ENDS_CALL:
+            tl.store(record + FLAGS + at, 0, mask=at < COUNT)
+    if is_new:
+        tl.debug_barrier()  # Every thread has read the word that is about to change.
+        address = tl.load(record + MAILBOX)
+        if address != 0:
+            mailbox = address.to(tl.pointer_type(tl.int64))
+            clock = tl.load(record + CLOCK).to(tl.pointer_type(tl.int64))
+            tl.store(mailbox + POSTED_TIME, tl.atomic_add(clock, 1))
+            tl.store(mailbox, failed)
+            tl.store(record, key | LATCH)
+        else:
+            trap = failed
+    if ENDS_CALL:
+        address, calls = tl.load(record + MAILBOX), tl.load(record + CALLS) + 1
+        if (key == 0) & (address != 0):
+            tl.store(record + CALLS, calls)
+            tl.store(address.to(tl.pointer_type(tl.int64)) + POSTED_CALLS, calls)
+    return trap

@@ -1,0 +1,70 @@
+"""torch's state for the calling thread: its stream, and what it hands to autograd's threads."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+_KEYS = [f"inductor_device_assert.block.{byte}" for byte in range(2)]
+
+untraced = torch._disable_dynamo
+"""Keeps Dynamo out of a function, without importing Dynamo until the function is called."""
+
+
+def current_stream(device: torch.device) -> int:
+    """The stream's handle, some fifty times faster than `torch.cuda.current_stream()`."""
+    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+
+
+def capturing() -> bool:
+    """Whether the current stream is being captured. The default stream, 0, can't be."""
+    return torch._C._cuda_isCurrentStreamCapturing()
+
+
+def outside_memory_pools(allocate: Callable[[], Any], stream: Any) -> Any:
+    """Call `allocate` for memory that must last, on the stream and in a thread of its own.
+
+    The calling thread may be allocating from a private pool, as when CUDA graphs warm up a custom
+    op that calls compiled code. They refuse to find a tensor there that is not among their outputs.
+    """
+    result: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            if isinstance(stream, torch.cuda.Stream):
+                torch.cuda.set_stream(stream)
+            result.set_result(allocate())
+        except BaseException as error:
+            result.set_exception(error)
+
+    try:
+        threading.Thread(target=run).start()
+    except RuntimeError:  # Python 3.12 and later start no thread while they exit.
+        return allocate()
+    return result.result()
+
+
+def share_with_backward(number: int) -> None:
+    """A GPU's backward runs on another thread, which gets this state but no context variable.
+
+    It is stored as bytes because Python never frees a small int. torch 2.11 releases a reference
+    to a stashed object that it never took.
+    """
+    for key, byte in zip(_KEYS, number.to_bytes(len(_KEYS)), strict=True):
+        torch._C._stash_obj_in_tls(key, byte)
+
+
+def shared_by_forward() -> int:
+    """The number that the thread which started this backward pass has shared, or 0."""
+    if torch._C._current_graph_task_id() < 0 or not torch._C._is_key_in_tls(_KEYS[0]):
+        return 0
+    return int.from_bytes(map(torch._C._get_obj_in_tls, _KEYS))
+
+
+def handle(tensor: torch.Tensor) -> Any:
+    """A capsule that holds a new `AtenTensorHandle`, for a C++ wrapper to own."""
+    return torch._C._aoti.unsafe_alloc_void_ptr_from_tensor(tensor)
