@@ -6,12 +6,14 @@ it saw, and that must be the same both times.
 
 import contextlib
 import dataclasses
+import gc
 import io
 import itertools
 import math
 import random
 import sys
 import threading
+import weakref
 from functools import partial
 
 import pytest
@@ -455,6 +457,123 @@ def plain_assert_in_a_try(compiled):
     return [attempt(compiled(f), T([x])) for f in (wraps, recovers) for x in (1.0, -1.0)]
 
 
+def positive(x, name):
+    if (x < 0).any():
+        raise ValueError(f"{name} is negative")
+
+
+@whole
+def helper_that_only_eager_also_calls(compiled):
+    def program(x, y, log):
+        if not torch.compiler.is_compiling():
+            positive(x, "x")
+        log.append(1)
+        positive(y, "y")
+
+    return attempt(compiled(program), T([1.0]), T([-1.0]), log := []), log
+
+
+@whole
+def random_failure_in_a_nested_compile(compiled):
+    @torch.compile(backend="eager")
+    def inner(x):
+        positive(F.dropout(x, 0.5) - 1, "the draw")
+
+    def program(x, before, after):
+        if x.sum() < 0:
+            positive(x, "x")
+            raise KeyError
+        before.add_(1)
+        inner(x)
+        after.add_(1)
+
+    function, seen = compiled(program), set()
+    for _ in range(60):
+        counts = [T(0), T(0)]
+        seen.add(repr((attempt(function, torch.ones(1), *counts), counts)))
+    return sorted(seen)
+
+
+@whole
+def recursion_fails_at_the_right_depth(compiled):
+    def descend(x, log):
+        if len(x) > 1:
+            descend(x[1:], log)
+        log.append(len(x))
+        positive(x[0], len(x))
+
+    return attempt(compiled(descend), T([1.0, -1.0, 1.0, 1.0]), log := []), log
+
+
+@whole
+def check_after_a_cond(compiled):
+    def program(x, log):
+        log.append(y := torch.cond(x.sum() > 0, torch.sin, torch.neg, (x,)))
+        positive(-y, "y")
+
+    return attempt(compiled(program), T([-1.0]), log := []), log
+
+
+@whole
+def later_op_raises(compiled):
+    def program(x, ids, log):
+        log.append(1)
+        positive(x, "x")
+        return F.embedding(ids, x)
+
+    return attempt(compiled(program), torch.ones(3, 2), T([7]), log := []), log
+
+
+@broken
+def lazy_module_ignores_a_rejected_input(compiled):
+    layer = torch.nn.LazyLinear(2)
+    function = compiled(lambda x: positive(x, "x") or layer(x).shape)
+    return attempt(function, -torch.ones(3)), attempt(function, torch.ones(2))
+
+
+@broken
+def backward_computes_the_other_gradients(compiled):
+    def program(a, b):
+        y = a * 2
+        y.register_hook(partial(positive, name="the gradient"))
+        return (b * b).sum() - y.sum()
+
+    a, b = (torch.ones(2, requires_grad=True) for _ in range(2))
+    return attempt(compiled(program)(a, b).backward), b.grad
+
+
+@whole
+def error_class_is_an_argument(compiled):
+    class Lookup(Exception):
+        def __getattr__(self, name):
+            return object.__getattribute__(self, name) if name.startswith("__") else {}[name]
+
+    def program(x, kind):
+        n = x.item()
+        n -= 0.5
+        if n < 0:
+            raise kind("low")
+
+    return [attempt(compiled(program), T(0.25), kind) for kind in (KeyError, ValueError, Lookup)]
+
+
+@whole
+def failure_keeps_no_input_alive(compiled):
+    def program(x, log):
+        log.append(1)
+        assert (x > 0).all()
+
+    attempt(function := compiled(program), T([-1.0]), [])
+    gc.disable()
+    try:
+        attempt(function, x := T([-1.0]), [])
+        reference = weakref.ref(x)
+        del x
+        return reference()
+    finally:
+        gc.enable()
+
+
 CASES = [(case, False) for case in WHOLE + BROKEN] + [(case, True) for case in WHOLE]
 
 
@@ -463,6 +582,25 @@ def test_is_unharmed(case, fullgraph):
     compiled = partial(torch.compile, fullgraph=fullgraph)
     got, want = repr(case(compiled)), repr(case(lambda function: function))
     assert got == want, f"\n{got}\n{want}"
+
+
+def test_a_check_that_eager_skips_still_protects_a_write():
+    def program(w, g, log):
+        log.append(1)
+        if torch.compiler.is_compiling():
+            positive(g, "g")
+        w.add_(g)
+
+    outcome = attempt(torch.compile(program), w := T([1.0]), T([-1.0]), log := [])
+    assert (outcome[:2], w.item(), log) == (("ValueError", "g is negative"), 1, [1])
+
+
+def test_the_least_of_no_elements_is_still_an_error():
+    def program(x):
+        assert x.min() > 0
+
+    with pytest.raises(RuntimeError, match="min"):
+        torch.compile(program)(torch.ones(0))
 
 
 def test_a_thread_that_outlives_main_gets_its_error(python):
@@ -572,8 +710,51 @@ def suppresses(x):
     return x
 
 
-@pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("program", [reads_an_iterator, calls_a_counter, suppresses])
+def catches_its_own(x):
+    if x[0] < 0:
+        try:
+            raise ValueError
+        except ValueError:
+            pass
+    return x
+
+
+def extends_a_list(x):
+    def note(seen):
+        seen += [2]
+        return True
+
+    seen = []
+    assert x.sum() < 0 or note(seen)
+    return x + len(seen)
+
+
+def compares_with_true(x):
+    return x + 1 if torch.equal(x, x.abs()) is True else x
+
+
+def has_a_default(x):
+    class Holder:
+        @property
+        def value(self):
+            if x[0] < 0:
+                raise AttributeError
+            return x + 1
+
+    return getattr(Holder(), "value", x)
+
+
+UNSAFE = [reads_an_iterator, calls_a_counter, suppresses, catches_its_own, extends_a_list]
+
+
+@pytest.mark.parametrize(
+    ("program", "strict"),
+    [
+        *itertools.product(UNSAFE, [False, True]),
+        (compares_with_true, False),
+        (has_a_default, False),
+    ],
+)
 def test_export_refuses_what_it_would_get_wrong(program, strict):
     class Model(torch.nn.Module):
         def forward(self, x):

@@ -74,6 +74,70 @@ def test_a_hook_that_does_not_fit_warns_once_and_leaves_stock(monkeypatch):
         install()
 
 
+@pytest.mark.parametrize("change", ["self, node, extra", "self", "self, renamed"])
+def test_a_changed_signature_warns_once_and_leaves_stock(monkeypatch, change):
+    from torch._inductor.graph import GraphLowering
+
+    uninstall()
+    try:
+        with monkeypatch.context() as patch, pytest.warns(RuntimeWarning) as warned:
+            patch.setattr(GraphLowering, "run_node", eval(f"lambda {change}: None"))
+            install()
+        assert len(warned) == 1 and "run_node" in str(warned[0].message)
+        assert all("does not fit" in state for state in inductor_device_assert.status().values())
+        assert error_type(-torch.ones(3)) is RuntimeError
+    finally:
+        install()
+
+
+def test_a_changed_function_that_a_hook_calls_breaks_no_compile(monkeypatch):
+    from inductor_device_assert._lowering import primitives
+
+    def program(x):
+        assert (x > 0).all(), uuid.__name__
+        assert (x < 9).all(), "large"
+        return x * 2
+
+    monkeypatch.setattr(primitives, "elementwise", lambda x, dtype, function, new_parameter: None)
+    try:
+        with (
+            torch._inductor.config.patch(force_disable_caches=True),
+            pytest.warns(RuntimeWarning, match="inductor-device-assert is off") as warned,
+        ):
+            assert torch.compile(program)(torch.ones(2)).tolist() == [2, 2]
+        assert sum("is off" in str(warning.message) for warning in warned) == 1
+    finally:
+        install()
+
+
+def test_on_an_unknown_python_capture_stands_aside(python):
+    python("""
+        import torch
+        from inductor_device_assert import _install
+
+        # Only the package is to believe this.
+        _install.uninstall()
+        from inductor_device_assert._capture import flow
+
+        flow.IS_KNOWN_PYTHON = False
+        _install.install()
+
+        def program(x):
+            assert (x < 9).all(), "large"
+            if (x < 0).any():
+                raise KeyError("negative")
+
+        def outcome(value):
+            try:
+                torch.compile(program)(torch.tensor([value]))
+            except Exception as error:
+                return type(error).__name__, hasattr(error, "lineno")
+
+        assert outcome(10.0) == ("DeviceAssertionError", True)
+        assert outcome(-1.0) == ("KeyError", False)
+    """)
+
+
 def test_a_model_with_no_assert_gets_stocks_code(device, generated_code):
     def program(w, i):
         loss = torch.nn.functional.cross_entropy(w[i].softmax(-1) @ w, i)

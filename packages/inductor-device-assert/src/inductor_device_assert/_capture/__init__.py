@@ -18,6 +18,7 @@ planning       chooses how the error will be raised, or leaves the check to a gr
 The error:
 
 arm, outline   the code that raises, cut out, and run on stand-ins at compile time
-failure_path   on failure, starts a `second_run`, or runs the arm on `variables` and a `replay`
+failure_path   on failure, starts a `second_run` with a `tripwire`, or else runs the arm on
+               `variables`, with tensors from a `replay`
 precompile     keeps Dynamo's own cache apart from stock's
 """

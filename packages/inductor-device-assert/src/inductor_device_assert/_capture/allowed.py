@@ -45,7 +45,8 @@ METHODS = {"get", "items", "keys", "values", "format", "count", "index", "numel"
 _OPS = """
     _assert_tensor_metadata _is_all_true _is_any_true all aminmax any argmax argmin count_nonzero
     cummax cummin cumprod dot equal isin linalg_vector_norm logsumexp max mean median min mv norm
-    prod sort std sum var
+    prod sort std sum var addmv baddbmm bucketize histc
+    kthvalue logcumsumexp _logcumsumexp mode nanmedian nansum searchsorted std_mean var_mean
 """
 _TAGS = {getattr(torch.Tag, name, None) for name in ("pointwise", "reduction", "core", "view_copy")}
 

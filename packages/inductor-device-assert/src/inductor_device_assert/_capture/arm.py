@@ -13,7 +13,7 @@ from typing import Any
 from torch._dynamo import bytecode_transformation as bytecode
 
 from .allowed import only_evaluates
-from .flow import Flow, starts_assert
+from .flow import Flow, line_of, starts_assert
 from .outline import Needs, Outline, StandIns, is_error_class
 
 
@@ -33,7 +33,7 @@ class Arm:
         self.cells = tuple(sorted(used & {*code.co_cellvars, *code.co_freevars}))
         self.locals = tuple(sorted(used - set(self.cells)))
         self.globals = {i.argval for i in body if i.opname == "LOAD_GLOBAL"}
-        self.lines = {(code.co_filename, i.positions and i.positions.lineno) for i in body}
+        self.lines = {(code.co_filename, line_of(i)) for i in body}
         self._asserts = any(map(starts_assert, body))
         self._branches = any("_IF_" in i.opname for i in body)
         self._only_evaluates = all(only_evaluates(i.opname) or "RAISE" in i.opname for i in body)

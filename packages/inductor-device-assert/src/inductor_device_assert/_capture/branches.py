@@ -58,7 +58,7 @@ def _branch(original: Function, tx: Translator, jump: Instruction) -> None:
     if not trace.is_enabled:
         return as_in_stock(tx, partial(original, tx, jump))
     at = position(tx)
-    trace.visits[id(tx.f_code), at] += 1
+    trace.frame(tx).visits[at] += 1
     if not scalars.depends_on_data(condition):
         is_after_is = tx.instructions[at - 1].opname == "IS_OP"
         if is_after_is and trace.flow(tx).skips_builtin(at) and Attempt(tx).begin(tx):

@@ -21,6 +21,7 @@ from torch._dynamo.variables.builder import SourcelessBuilder
 from torch._dynamo.variables.misc import DebuggingVariable
 from torch.distributions import Distribution
 from torch.distributions.utils import lazy_property
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from .._install.patches import Function
 from .._ir.op import CHECK
@@ -55,10 +56,12 @@ _CHECKS: dict[Any, tuple[Any, ...]] = {
 
 def call_function(original: Function, tx: Translator, callee: Any, args: Any, kwargs: Any) -> None:
     trace = current()
-    if is_call(tx.current_instruction.opname):
-        trace.visits[id(tx.f_code), position(tx)] += 1
+    if trace.is_enabled and is_call(tx.current_instruction.opname):
+        trace.frame(tx).visits[position(tx)] += 1
     owner, name, function = _parts(callee.realize())
     trace.effects.drops_log |= type(callee.realize()) is DebuggingVariable and tx is not trace.root
+    if trace.departs and issubclass(type(function), LazyModuleMixin) and may_break(tx):
+        trace.stand_aside("tracing would initialize a lazy module, even if the check fails")
     if (result := _special(tx, owner, name, function, args, kwargs)) is not None:
         return tx.push(result)
     if function is torch._assert and not trace.is_enabled:

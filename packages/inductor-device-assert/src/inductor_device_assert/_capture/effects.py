@@ -50,7 +50,7 @@ class Effects:
         """What eager would have changed that a failed graph does not, if anything."""
         output, root = self._root.output, self._root
         effects = output.side_effects
-        if self._has_written():
+        if self.has_written():
             return "a write to a tensor"
         if any(variable.source is not None for variable in effects._get_modified_vars()):
             return "a change to a Python object"
@@ -73,7 +73,7 @@ class Effects:
             return "precompiled code"
         if compiled_autograd.in_compiled_autograd_region:
             return "compiled autograd"
-        if self._is_split and self._has_written():  # The parts before the check have finished.
+        if self._is_split and self.has_written():  # The parts before the check have finished.
             return "a graph that DistributedDataParallel splits"
         return self._obstacle
 
@@ -84,7 +84,7 @@ class Effects:
             self._maybe_random.pop()
         return bool(self._maybe_random)
 
-    def _has_written(self) -> bool:
+    def has_written(self) -> bool:
         self._scan()
         inputs = self._root.output.root_tracer.graph.find_nodes(op="placeholder")
         self._writes = self._writes or any(

@@ -22,7 +22,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from .._install.patches import Function
 from .allowed import OnlyAllowedOps
 from .arm import Arm
-from .export_safety import may_catch, only_checks
+from .export_safety import may_catch, may_see_symbol, only_checks
 from .flow import IS_KNOWN_PYTHON
 from .frames import branch_ahead, caller, flow_of, outwards, position
 from .outline import StandIns
@@ -88,9 +88,10 @@ def override(original: Function, handler: Handler, function: Any, args: Any, kwa
     elif function in _ELEMENTWISE and any(map(_is_unknown, args[:2])):
         if _ELEMENTWISE[function] is torch.eq and args[0].shape != args[1].shape:
             return bool, (False,), {}
-        result = _ELEMENTWISE[function](*args, **kwargs).all()
         is_tested = branch_ahead(caller(), after_call=True) is not None
-        return (torch.Tensor.all if is_tested else torch.Tensor.item), (result,), {}
+        if is_tested or not may_see_symbol(caller()):
+            result = _ELEMENTWISE[function](*args, **kwargs).all()
+            return (torch.Tensor.all if is_tested else torch.Tensor.item), (result,), {}
     function, args, kwargs = original(handler, function, args, kwargs)
     return (partial(_harmlessly, function) if _open_detours() else function), args, kwargs
 
@@ -128,8 +129,9 @@ def _decide(condition: Any) -> bool | None:
     starts, raising = flow.arms(at), flow.raising_arms(at)
     if len(raising) == 1:
         ((fails_if, positions),) = raising.items()
-        arm = Arm(frame.f_code, flow, positions)
-        return not fails_if if _add_check(export, frame, arm, condition, not fails_if) else None
+        return (
+            not fails_if if _add_check(export, frame, positions, condition, not fails_if) else None
+        )
     if raising or flow.keeps_value(at) or (join := flow.join(at)) is None:
         return None
     # Only one arm can run. The one that comes first leads on to the other, or to an error.
@@ -147,12 +149,14 @@ def _decide(condition: Any) -> bool | None:
     return taken
 
 
-def _add_check(export: _Export, frame: FrameType, arm: Arm, condition: Any, want: bool) -> bool:
+def _add_check(
+    export: _Export, frame: FrameType, positions: list[int], condition: Any, want: bool
+) -> bool:
     """Assert in place of the raising arm. Returns False if a handler could catch its error."""
-    make = StandIns(trust_numbers=True)
+    arm, make = Arm(frame.f_code, flow_of(frame.f_code), positions), StandIns(trust_numbers=True)
     values = {name: make.of(frame.f_locals.get(name)) for name in arm.locals + arm.cells}
     outline = arm.outline(make, values, frame.f_globals)
-    if may_catch(frame, outline.type):
+    if may_catch(frame, positions[0], outline.type):
         return False
     holds = _truth(condition, want)
     for detour in _open_detours():

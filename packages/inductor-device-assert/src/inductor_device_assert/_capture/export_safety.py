@@ -9,15 +9,17 @@ import builtins
 import dis
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
+from torch._dynamo.bytecode_transformation import Instruction
 
 from . import allowed
-from .flow import Flow
+from .flow import Flow, line_of
 from .frames import flow_of, outwards, position
-from .handlers import Raised, catches, is_with, may_swallow
+from .handlers import Raised, catches, is_signal, is_with, may_swallow
 from .outline import attribute, is_literal
 
 _TRACERS = ("torch.", "inductor_device_assert.", "fx_meta_propagate.")
@@ -33,19 +35,36 @@ def only_checks(frame: FrameType, positions: set[int]) -> bool:
     return raises and _only_evaluates(frame.f_code, positions, _names(frame), depth=0)
 
 
-def may_catch(innermost: FrameType, raised: Raised) -> bool:
+def may_catch(innermost: FrameType, at: int, raised: Raised) -> bool:
+    for frame in _model_frames(innermost):
+        flow = flow_of(frame.f_code)
+        if is_signal(frame.f_code, raised):
+            return True
+        for start in flow.handlers(at if frame is innermost else position(frame)):
+            if is_with(flow, start) and _may_swallow(frame, flow, start):
+                return True
+            if catches(flow, frame.f_globals, start, raised):
+                return True
+    return False
+
+
+def may_see_symbol(innermost: FrameType) -> bool:
+    """Whether the model could tell a `SymBool` from a bool, by `is` or by its type."""
+    for frame in _model_frames(innermost):
+        pairs = pairwise(flow_of(frame.f_code).instructions)
+        is_compared = any(type(a.argval) is bool and b.opname == "IS_OP" for a, b in pairs)
+        if is_compared or {"bool", "isinstance"} <= set(frame.f_code.co_names):
+            return True
+    return False
+
+
+def _model_frames(innermost: FrameType) -> Iterator[FrameType]:
     for frame in outwards(innermost):
         module = frame.f_globals.get("__name__", "")
         if module.startswith("torch.export"):
             break
-        flow = flow_of(frame.f_code)
-        for start in () if module.startswith(_TRACERS) else flow.handlers(position(frame)):
-            if is_with(flow, start):
-                if _may_swallow(frame, flow, start):
-                    return True
-            elif catches(flow, frame.f_globals, start, raised):
-                return True
-    return False
+        if not module.startswith(_TRACERS):
+            yield frame
 
 
 def _names(frame: FrameType) -> dict[str, Any]:
@@ -55,8 +74,8 @@ def _names(frame: FrameType) -> dict[str, Any]:
 def _may_swallow(frame: FrameType, flow: Flow, handler: int) -> bool:
     """The frame does not show its context managers, so look at what the `with` line names."""
     body = next(at for at in range(len(flow.instructions)) if handler in flow.handlers(at))
-    lines = [i.positions and i.positions.lineno for i in flow.instructions[:body]]
-    item = [at for at in range(body) if lines[at] and lines[at] >= (lines[-1] or 0)]
+    lines = list(map(line_of, flow.instructions[:body]))
+    item = [at for at in range(body) if lines[at] >= lines[-1]]
     managers = []
     for value in _loaded(flow, item, _names(frame)):
         if hasattr(value, "__exit__"):
@@ -70,12 +89,16 @@ def _only_evaluates(code: CodeType, positions: Iterable[int], names: Any, depth:
     """With nothing in reach but data and pure functions, allowed bytecode can have no effect."""
     flow = flow_of(code)
     rest = [at for at in sorted(positions) if not _only_raises(flow, at)]
-    opnames = {flow.instructions[at].opname for at in rest}
-    return (
-        "STORE_DEREF" not in opnames
-        and all(map(allowed.only_evaluates, opnames))
-        and all(_is_inert(value, depth) for value in _loaded(flow, rest, names))
+    return all(_changes_nothing(flow.instructions[at]) for at in rest) and all(
+        _is_inert(value, depth) for value in _loaded(flow, rest, names)
     )
+
+
+def _changes_nothing(instruction: Instruction) -> bool:
+    """Dynamo can tell whether `+=` or a closure's variable is the code's own. Export can't."""
+    name = instruction.opname
+    is_in_place = name == "BINARY_OP" and instruction.arg in range(13, 26)
+    return allowed.only_evaluates(name) and not is_in_place and name != "STORE_DEREF"
 
 
 def _only_raises(flow: Flow, at: int) -> bool:

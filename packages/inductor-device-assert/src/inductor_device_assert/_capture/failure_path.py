@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -32,10 +32,12 @@ from .._runtime.failure import Explain, Failure, claim
 from .arm import Arm
 from .outline import Needs, StandIns
 from .replay import Replay, evidence
-from .second_run import Spot, Tripwire, argument_names, bind
+from .second_run import argument_names, run_again
 from .trace import current
+from .tripwire import Spot, Tripwire
 from .variables import Values, Variables
 
+_NOT_OF_OPS = (torch.OutOfMemoryError, torch.AcceleratorError)
 _UNTRACED = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
 
 
@@ -54,6 +56,7 @@ class Check:
     arm: Arm | None = None
     variables: Variables | None = None
     replays: bool = False
+    loses_effects: bool = False
     is_reused: bool = False
     """Whether it is in a region that is traced once and run many times."""
 
@@ -68,6 +71,9 @@ class FailurePath:
         self.sources: dict[Source, int] = {}
         """What the messages read from outside the graph. They follow the graph's own arguments."""
         self.replay: Replay | None = None
+        self.repeats_any_error = False
+        """Whether an op's error gets a second run too. Stock's graph break would have made the
+        changes that come before a check, whatever fails after it."""
         self._code, self._scope = code, scope
         self._globals: dict[tuple[int, str], dict[str, Any]] = {}
 
@@ -98,18 +104,28 @@ class FailurePath:
                 finally:
                     block.explain = None
             except BaseException as error:
-                if (failure := claim(error)) is None:
+                if failure := claim(error):
+                    return torch._dynamo.disable(partial(self._fail, failure, args).__call__)
+                is_of_op = isinstance(error, (RuntimeError, IndexError)) and not (
+                    isinstance(error, _NOT_OF_OPS) or hasattr(error, "lineno")
+                )
+                if not (is_of_op and self.repeats_any_error):
                     raise
-            return torch._dynamo.disable(partial(self._fail, failure, args).__call__)
+                return torch._dynamo.disable(partial(self._repeat, [error]).__call__)
 
         set_code_exec_strategy(call.__code__, _UNTRACED)
         return call
+
+    def _repeat(self, errors: list[BaseException], *frame: Any) -> None:
+        run_again(self._code, self._scope, frame, nullcontext())
+        raise errors.pop()
 
     def _fail(self, failure: Failure, args: Sequence[Any], *frame: Any) -> Any:
         """Raise eager's error. This returns only if a handler in the frame catches it."""
         check = self.checks[failure.site.number or 0]
         if not check.runs_again:
             raise failure.error(self._explainer(args))
+        substitute: Callable[[], BaseException]
         substitute = partial(failure.error, self._explainer(args, may_replay=False))
         tripwire = check.spot and Tripwire(check.spot, substitute)
         lines = {
@@ -117,20 +133,21 @@ class FailurePath:
             *(check.arm.lines if check.arm else ()),
         }
         try:
-            with tripwire or nullcontext():
-                result = bind(self._code, self._scope, frame)()
+            result = run_again(self._code, self._scope, frame, tripwire or nullcontext())
             if tripwire and tripwire.has_raised:
                 return result
         except torch.OutOfMemoryError:
             pass  # Eager may need more memory than the graph did.
         except BaseException as error:
-            passed = traceback.walk_tb(error.__traceback__)
-            if lines.isdisjoint((f.f_code.co_filename, line) for f, line in passed):
+            passed = {(f.f_code.co_filename, n) for f, n in traceback.walk_tb(error.__traceback__)}
+            if lines.isdisjoint(passed):
                 raise
             if (described := failure.describe(error)) is error:
                 raise
-            substitute = partial(described.with_traceback, error.__traceback__)
             described.__context__ = error.__context__
+            # A variable of this frame would tie the error and its traceback into a cycle.
+            substitute = [described.with_traceback(error.__traceback__)].pop
+            del described
         raise substitute()
 
     def _explainer(self, args: Sequence[Any], may_replay: bool = True) -> Explain:
@@ -178,6 +195,12 @@ def before_backend(
         for check in path.checks:
             is_foreign = check.is_reused and (trace.effects.obstacle() or trace.effects.custom_op())
             check.runs_again &= not (is_foreign or output.random_calls)
+        effects = trace.effects
+        changes_nothing = not (effects.has_written() or effects.custom_op() or effects.obstacle())
+        is_lost = any(check.runs_again and check.loses_effects for check in path.checks)
+        path.repeats_any_error = (
+            trace.departs and is_lost and changes_nothing and not trace.lacks_eager
+        )
         if any(check.replays for check in path.checks):
             path.replay = Replay(gm)
             for module in graphs(gm):
@@ -205,7 +228,7 @@ def call_graph(original: Function, codegen: PyCodegen, name: str) -> None:
     passed, names = create("NOP"), argument_names(code)
     jump = "POP_JUMP_IF_TRUE" if sys.version_info >= (3, 12) else "POP_JUMP_FORWARD_IF_TRUE"
     kind = [create("COPY", arg=1), codegen.create_load_attr("__class__")]
-    test = [codegen.create_load_const_unchecked(type(bind)), create("IS_OP", arg=1)]
+    test = [codegen.create_load_const_unchecked(FunctionType), create("IS_OP", arg=1)]
     codegen.extend_output([*kind, *test, create(jump, target=passed), create("PUSH_NULL")])
     if sys.version_info < (3, 13):
         codegen.append_output(create("SWAP", arg=2))

@@ -82,6 +82,8 @@ class Flow:
             name, arg = instruction.opname, _arg(instruction)
             if name in _LEAVES or name in ("STORE_DEREF", "DELETE_DEREF"):
                 return None
+            if not set(self.handlers(at)) <= set(self.handlers(start)):  # It has its own `try`.
+                return None
             if name in ("COPY", "SWAP", "RAISE_VARARGS") and not 0 < (arg or 0) <= depth:
                 return None
             raises |= name == "RAISE_VARARGS"
@@ -163,6 +165,23 @@ class Flow:
                 unvisited += self.successors(at)
         return found
 
+    def past(self, line: int) -> set[int]:
+        """The positions, outside exception handlers, from which the line can't be reached."""
+        before: dict[int, list[int]] = {}
+        for at, instruction in enumerate(self.instructions):
+            entry = instruction.exn_tab_entry
+            for following in [
+                *self.successors(at),
+                *([self.position(entry.target)] if entry else []),
+            ]:
+                before.setdefault(following, []).append(at)
+        found = self.between(0, None)
+        unvisited = [at for at, i in enumerate(self.instructions) if line_of(i) == line]
+        while unvisited:
+            found.discard(at := unvisited.pop())
+            unvisited += before.pop(at, [])
+        return found
+
     def handlers(self, at: int) -> list[int]:
         """Where each `except`, `finally` and `with` around a position starts, innermost first."""
         entry, seen, starts = self.instructions[at].exn_tab_entry, set(), []
@@ -192,6 +211,10 @@ def is_branch(opname: str) -> bool:
 
 def is_call(opname: str) -> bool:
     return opname in ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
+
+
+def line_of(instruction: Instruction) -> int:
+    return (instruction.positions and instruction.positions.lineno) or 0
 
 
 def starts_assert(instruction: Instruction) -> bool:

@@ -33,8 +33,9 @@ def may_catch(innermost: Translator, at: int, raised: Raised) -> bool:
     for tx in outwards(innermost):
         flow = current().flow(tx)
         starts = flow.handlers(at if tx is innermost else position(tx))
+        is_subscript = tx.parent and "BINARY_" in tx.parent.current_instruction.opname
         if (
-            (tx.parent is not None and _is_signal(tx.f_code, tx.parent, raised))
+            (tx.parent is not None and is_signal(tx.f_code, raised) and not is_subscript)
             or any(catches(flow, tx.f_globals, start, raised) for start in starts)
             or any(may_swallow(_manager(tx, x)) for x in tx.active_generic_context_managers)
         ):
@@ -42,11 +43,9 @@ def may_catch(innermost: Translator, at: int, raised: Raised) -> bool:
     return False
 
 
-def _is_signal(code: CodeType, caller: Translator, raised: Raised) -> bool:
+def is_signal(code: CodeType, raised: Raised) -> bool:
     """Python itself catches some errors: in a `for` loop, or on the way to `__getattr__`."""
-    signals: tuple[type, ...] = (StopIteration, AttributeError)
-    if code.co_name == "__getitem__" and "BINARY_" not in caller.current_instruction.opname:
-        signals += (IndexError,)
+    signals = (StopIteration, AttributeError, *[IndexError] * (code.co_name == "__getitem__"))
     return issubclass(raised, signals) if raised else code.co_name.startswith(("__next", "__get"))
 
 

@@ -157,11 +157,12 @@ class StandIns:
 
     def scope(self, real: dict[str, Any]) -> dict[str, Any]:
         """Globals that hand out a stand-in for each name."""
-        stand_in = self.of
+        make = self
 
         class Scope(dict[str, Any]):
             def __missing__(self, name: str) -> Any:
-                return stand_in(real[name] if name in real else vars(builtins)[name])
+                make.need(Needs.OBJECTS if name in real else Needs.NOTHING)
+                return make.of(real[name] if name in real else vars(builtins)[name])
 
         return Scope(__builtins__={})
 

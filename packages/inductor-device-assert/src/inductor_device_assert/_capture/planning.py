@@ -22,16 +22,16 @@ from .._error import DeviceAssertionError
 from .._ir.op import STATEMENT
 from .arm import Arm
 from .failure_path import Check, FailurePath
-from .flow import is_branch, is_call
+from .flow import is_branch, is_call, line_of
 from .handlers import has_cleanup, may_catch
 from .outline import Needs, Outline
 from .replay import evidence
 from .scalars import call, truth
-from .second_run import Spot
-from .trace import current, outwards, position
+from .trace import caller_of, current, outwards, position
+from .tripwire import Call, Spot
 from .variables import Variables
 
-_MAX_VISITS = 1024
+_MAX_CAPTURES = 1024
 """A loop that only a failed check ends would be unrolled for ever."""
 _NOT_IN_EAGER = (
     os.path.dirname(torch._dynamo.__file__),
@@ -59,19 +59,20 @@ def add_branch(
     """
     trace = current()
     flow = trace.flow(tx)
-    if any(flow.handlers(at) != flow.handlers(positions[0]) for at in positions):
-        return _refuse("its raising arm has a `try` or a `with`")
+    is_plain &= not (trace.departs and may_break(tx))  # Stock's graph would have ended by now.
+    if _is_in_backward(tx) and may_break(tx) and not is_plain:
+        return bool(_refuse("its failure would keep backward from computing other gradients"))
     arm = Arm(tx.f_code, flow, positions)
     is_apart = not trace.is_exporting and _runs_apart(tx)
     variables = Variables(tx, arm, guard=is_apart, trust_numbers=trace.is_exporting)
     outline = variables.outline
     if is_apart and outline.needs:
-        return _refuse("its error depends on the call, which has ended or is not the traced one")
+        return bool(_refuse("its error depends on a call that has ended, or is not this one"))
     if (check := _plan(tx, positions[0], outline, is_plain, arm, variables)) is None:
         return False
 
     condition = assumed(tx, holds and holds()).as_proxy()
-    fields = _register(check, is_plain)
+    fields = _register(check, is_plain and not trace.departs)
     if check.replays:
         operands = (fields["number"], condition, *variables.computed)
         tx.output.create_proxy("call_function", evidence, operands, {})
@@ -95,7 +96,7 @@ def add_call(tx: Translator, op: Any, condition: VariableTracker, *rest: Any) ->
     if check is None:
         return None
     result = call(tx, op, assumed(tx, condition), *rest)
-    mark(tx, next(iter(reversed(tx.output.graph.nodes))), **_register(check, is_plain=True))
+    mark(tx, next(iter(reversed(tx.output.graph.nodes))), **_register(check, is_plain=False))
     return result
 
 
@@ -139,7 +140,8 @@ def _plan(
     if is_caught and (can_break or not is_plain):
         return _refuse("a handler in the compiled code could catch its error")
     if not is_plain:
-        if can_break and trace.visits[id(tx.f_code), position(tx)] > _MAX_VISITS:
+        trace.captures[id(tx.f_code), at] += 1
+        if can_break and trace.captures[id(tx.f_code), at] > _MAX_CAPTURES:
             trace.stand_aside("it may be all that ends a loop")
         trace.departs = True
     if trace.is_exporting or _is_in_backward(tx):
@@ -166,10 +168,10 @@ def _plan(
         return _refuse("its error shows a tensor that a second run would draw anew")
     replays = bool(shows_tensors and variables and variables.computed and not obstacle)
     spot = _spot(tx, arm) if runs_again and not is_reused else None
-    return Check(runs_again, spot, arm, variables, replays, is_reused)
+    return Check(runs_again, spot, arm, variables, replays, bool(lost), is_reused)
 
 
-def _refuse(reason: str) -> Any:
+def _refuse(reason: str) -> Check | None:
     current().refusal = reason
     return None
 
@@ -197,9 +199,14 @@ def _spot(innermost: Translator, arm: Arm | None) -> Spot | None:
             flow = trace.flow(tx)
             if not (is_branch(name := flow.instructions[at].opname) or is_call(name)):
                 return None
-            visit, landmark = trace.visits[id(tx.f_code), at], flow.landmarks.index(at)
-            return Spot(tx.f_code, landmark, visit, arm if tx is innermost else None)
+            path, visit = _path(tx, line_of(flow.instructions[at])), trace.frame(tx).visits[at]
+            return Spot(path, flow.landmarks.index(at), visit, arm if tx is innermost else None)
     return None
+
+
+def _path(tx: Translator, line: int) -> list[Call]:
+    frame, caller = current().frame(tx), caller_of(tx)
+    return [*(_path(caller, frame.line) if caller else ()), Call(tx.f_code, frame.entry, line)]
 
 
 def _is_inside(tx: Translator, *words: str) -> bool:

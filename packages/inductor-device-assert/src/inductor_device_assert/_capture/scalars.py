@@ -27,7 +27,8 @@ _MAX_BITS = 512
 _COMPARISONS = {"<": "lt", "<=": "le", "==": "eq", "!=": "ne", ">": "gt", ">=": "ge"}
 _MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
 _ARITHMETIC = {0: "add", 5: "mul", 10: "sub", 11: "truediv"}
-"""By the argument of `BINARY_OP`."""
+_ARITHMETIC |= {13 + number: name for number, name in _ARITHMETIC.items()}
+"""By the argument of `BINARY_OP`. The later ones are `+=` and the like."""
 
 
 class _NoValue(LazyCache):

@@ -13,10 +13,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
 from typing import Any, NamedTuple, NoReturn
+from weakref import WeakKeyDictionary
 
 import torch
 from torch._dynamo import config, exc
-from torch._dynamo.bytecode_transformation import Instruction
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
 from torch._dynamo.symbolic_convert import ReturnValueOp
 from torch._dynamo.variables import VariableTracker
@@ -24,8 +24,9 @@ from torch.fx import Node
 
 from .._install import turn_off_if_misfit
 from .._install.patches import Function
+from .._ir.place import is_library
 from .effects import Effects
-from .flow import IS_KNOWN_PYTHON, Flow
+from .flow import IS_KNOWN_PYTHON, Flow, line_of
 
 _MAX_RESTARTS = 40
 """Dynamo refuses a frame after 100 restarts, and needs some of its own."""
@@ -45,6 +46,20 @@ class _Lessons:
     """Why the frame is traced as in stock torch, if it is."""
     error: Exception | None = None
     """The error that led to that. If stock fails too, this one says more."""
+
+
+@dataclass
+class Frame:
+    """One traced frame. The counts let a second run find the same point, as a `tripwire.Spot`."""
+
+    flow: Flow | None = None
+    line: int = 0
+    """The line of its caller."""
+    entry: int = 1
+    entries: Counter[tuple[int, int]] = field(default_factory=Counter)
+    """Its calls so far, by line and by the id of the code called."""
+    visits: Counter[int] = field(default_factory=Counter)
+    """How often it has reached each branch and call."""
 
 
 class Assumption(NamedTuple):
@@ -84,20 +99,30 @@ class Trace:
         self.assumptions: list[Assumption] = []
         self.skipped_from: list[Attempt] = []
         """The attempts, outermost first, that are tracing code which eager may skip."""
-        self.visits: Counter[tuple[int, int]] = Counter()
-        """How often each branch and call has been reached, by its code's id and its position."""
+        self.captures: Counter[tuple[int, int]] = Counter()
+        """How often each check has been captured, by its code's id and its position."""
         self.conditional: set[Node] = set()
         """The checks that pass wherever eager would not have reached them."""
         self.items: dict[Node, Attempt | None] = {}
         """For each tensor whose `.item()` has been taken: the attempt, or None if Python has it."""
         self.failure_path: Any = None
         """A `FailurePath`, once a check needs one."""
-        self._flows: dict[Translator, Flow] = {}
+        self._frames: WeakKeyDictionary[Translator, Frame] = WeakKeyDictionary()
 
     def flow(self, tx: Translator) -> Flow:
-        if tx not in self._flows:
-            self._flows[tx] = Flow(tx.instructions)
-        return self._flows[tx]
+        frame = self.frame(tx)
+        frame.flow = frame.flow or Flow(tx.instructions)
+        return frame.flow
+
+    def frame(self, tx: Translator) -> Frame:
+        if (frame := self._frames.get(tx)) is None:
+            frame = self._frames[tx] = Frame()
+            if caller := caller_of(tx):
+                frame.line = line_of(caller.current_instruction)
+                entries = self.frame(caller).entries
+                entries[frame.line, id(tx.f_code)] += 1
+                frame.entry = entries[frame.line, id(tx.f_code)]
+        return frame
 
     def restart(self) -> NoReturn:
         self._log.clear()
@@ -147,6 +172,12 @@ def outwards(tx: Translator | None) -> Iterator[Translator]:
         tx = tx.parent
 
 
+def caller_of(tx: Translator) -> Translator | None:
+    """The nearest frame around it that is the user's, or else the root."""
+    frames = outwards(tx.parent)
+    return next((x for x in frames if not (x.parent and is_library(x.f_code.co_filename))), None)
+
+
 def _may_reach_check(innermost: Translator) -> bool:
     """Whether a value made here might decide a check. Trying in vain costs a second trace."""
     for tx in outwards(innermost):
@@ -160,13 +191,8 @@ def _may_reach_check(innermost: Translator) -> bool:
 
 
 def _rest_of_line(tx: Translator) -> list[str]:
-    def line(instruction: Instruction) -> int:
-        return (instruction.positions and instruction.positions.lineno) or 0
-
-    following = tx.instructions[position(tx) + 1 :]
-    return [
-        i.opname for i in takewhile(lambda i: line(i) <= line(tx.current_instruction), following)
-    ]
+    line, following = line_of(tx.current_instruction), tx.instructions[position(tx) + 1 :]
+    return [i.opname for i in takewhile(lambda i: line_of(i) <= line, following)]
 
 
 class Attempt:
@@ -204,4 +230,4 @@ class Attempt:
         except (_Restart, exc.UnspecializeRestartAnalysis, ReturnValueOp):
             raise
         except Exception as error:
-            self.give_up(str(error).partition("\n")[0])
+            self.give_up(self._trace.refusal or str(error).partition("\n")[0])

@@ -20,7 +20,7 @@ from torch._guards import Source
 from torch.fx import Proxy
 
 from .arm import Arm
-from .outline import Outline, StandIns, is_error_class, is_literal
+from .outline import Needs, Outline, StandIns, is_error_class, is_literal
 from .scalars import Scalar, example
 
 
@@ -75,6 +75,7 @@ class Variables:
                 self._tx._load_global(create_instruction("LOAD_GLOBAL", argval=name, arg=0))
                 if (variable := self._tx.pop()).is_python_constant():
                     guarded[name] = variable.as_python_constant()
+        make.need(Needs.OBJECTS if self.sources else Needs.NOTHING)
         loaded, computed = list(map(make.of, self._examples)), list(map(make.tensor, self.examples))
         values = self.rebuild(Values(loaded, computed, make.scope, make))
         return arm.outline(make, values, self.scope, guarded)

@@ -238,7 +238,7 @@ PATCHES = {
             "torch._inductor.choices:InductorChoices.can_fuse",
             "scheduler node1 node2 shared_data_score",
             "_lowering.schedule:worth_fusing",
-            "Fuse a check across a view. `register_inductor_choices` is missing from torch 2.11, "
+            "Fuse a check across a view. `register_inductor_choices` is missing before torch 2.15, "
             "and would replace the user's handler.",
         ),
         Patch(

@@ -92,6 +92,8 @@ def _bounded_extreme(node: Node, want: bool) -> Any:
     value = extreme.meta["val"]
     if not torch.is_tensor(value) or len(extreme.all_input_nodes) > 1 or not is_single(extreme):
         return None
+    if not statically_known_true(extreme.args[0].meta["val"].numel() > 0):
+        return None  # The least of no elements is an error.
     # One NaN makes `x.min() < 0` false, whatever the other elements are.
     return extreme if want or not value.is_floating_point() else None
 

@@ -149,7 +149,7 @@ def raise_if_failed(
 
 
 def let_text_reach_python(source: str) -> str:
-    """AOTInductor's C interface turns an exception into a code, and up to torch 2.15 drops its text.
+    """AOTInductor's C interface turns an exception into a code, and before torch 2.13 drops its text.
 
     Where Python is the caller, torch's C++ runner is in between, and can take the exception itself.
     """

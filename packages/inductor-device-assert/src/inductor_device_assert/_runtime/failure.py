@@ -68,7 +68,7 @@ class Failure:
         is_ours = isinstance(error, DeviceAssertionError) or details.keys() <= vars(error).keys()
         notes[:] = [note for note in notes if not note.startswith(f"  {place.filename}:")]
         for name, value in details.items():
-            if is_ours or not hasattr(error, name):
+            if is_ours or not (name in vars(error) or hasattr(type(error), name)):
                 vars(error)[name] = value
         source = linecache.getline(place.filename or "", place.lineno or 0).strip()
         lines = [
