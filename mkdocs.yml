@@ -1,4 +1,5 @@
 site_name: assert-suite
+exclude_docs: "*.py"
 theme: readthedocs
 validation:
   anchors: warn
@@ -18,6 +19,7 @@ nav:
   - Maintaining:
       - architecture.md
       - assert-internals.md
+      - assert-patches.md
       - releasing.md
 plugins:
   - search

@@ -1,5 +1,6 @@
 """`nox` runs what CI runs. `nox --list` shows the rest, such as `nox -s "tests(torch='2.13')"`."""
 
+import os
 import shutil
 import zipfile
 from itertools import combinations
@@ -51,9 +52,11 @@ def pytest(session: nox.Session, *args: str, **env: str) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    session.install("ruff")
+    session.install("ruff", "import-linter")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
+    sources = os.pathsep.join(str(package / "src") for package in PACKAGES)
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": sources})
 
 
 @nox.session(venv_backend="micromamba|mamba|conda")
@@ -92,11 +95,11 @@ def newest(session: nox.Session) -> None:
     pytest(session, "packages", "integration_tests")
 
 
-@nox.session(python=["3.11", "3.12", "3.13"])
+@nox.session(python=["3.11", "3.12", "3.13", "3.14"])
 def bytecode(session: nox.Session) -> None:
     """Capture, which reads each Python's own bytecode."""
     install_wheels(session, f"torch=={NEWEST}.*", only=("inductor-device-assert",))
-    names = ["capture", "forms", "messages", "rewritten"]
+    names = ["capture", "forms", "harmless", "messages", "rewritten"]
     pytest(session, *(f"{ASSERT_TESTS}/test_{name}.py" for name in names))
 
 
@@ -141,6 +144,7 @@ def build(session: nox.Session) -> None:
 def docs(session: nox.Session) -> None:
     """Build the manual into site/. A broken link is an error."""
     session.install("mkdocs<2", "mkdocstrings[python]")
+    session.run("python", "docs/list_patches.py", "--check")
     session.run("mkdocs", "build", "--strict", "--quiet")
 
 

@@ -16,7 +16,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.11", "3.12", "3.13"]
+        python: ["3.11", "3.12", "3.13", "3.14"]
         torch: ["2.11", "2.12", "2.13", "2.14", "2.15", "2.16"]
     steps:
       - uses: actions/checkout@v4

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from inductor_device_assert import DeviceAssertionError, _check, check, deferred
+from inductor_device_assert import DeviceAssertionError, check, deferred
 
 
 def failure(function, *args):
@@ -147,7 +147,7 @@ def test_a_mistake_is_reported_while_the_check_passes(args, values, error, text)
 
 def test_the_docstring_example_runs():
     globs = {"torch": torch, "check": check}
-    (example,) = doctest.DocTestFinder().find(_check.check, globs=globs)
+    (example,) = doctest.DocTestFinder().find(check, globs=globs)
     flags = doctest.IGNORE_EXCEPTION_DETAIL
     assert doctest.DocTestRunner(optionflags=flags).run(example) == (0, 1)
 

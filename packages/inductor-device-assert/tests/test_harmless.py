@@ -760,7 +760,7 @@ def test_export_refuses_what_it_would_get_wrong(program, strict):
         def forward(self, x):
             return program(x)
 
-    with pytest.raises(Exception, match=r"(?i)data-dependent"):
+    with pytest.raises(Exception, match=r"(?i)data-dependent|aten.equal"):
         torch.export.export(Model(), (T([-1.0]),), strict=strict)
 
 

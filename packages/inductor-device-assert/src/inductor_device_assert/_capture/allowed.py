@@ -61,7 +61,7 @@ def is_reading_method(name: str) -> bool:
     return hasattr(torch.Tensor, name) and not changes
 
 
-def is_math(function: Any) -> bool:
+def is_math(function: object) -> bool:
     """Whether this is one of math's functions, or one of torch's that return a new tensor."""
     name = getattr(function, "__name__", "_").removeprefix("linalg_")
     homes = (math, torch._C._VariableFunctions, torch.nn.functional, torch.linalg)
@@ -75,7 +75,7 @@ class OnlyAllowedOps(TorchDispatchMode):
         super().__init__()
         self._made: list[Any] = []
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         writes_own = "out" not in kwargs and any(made is args[0] for made in self._made if args)
         is_safe = not is_hazard(op, args, kwargs) and (writes_own or not op._schema.is_mutable)

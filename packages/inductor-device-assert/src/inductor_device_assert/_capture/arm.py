@@ -11,6 +11,7 @@ from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from torch._dynamo import bytecode_transformation as bytecode
+from torch._dynamo.bytecode_transformation import Instruction
 
 from .allowed import only_evaluates
 from .flow import Flow, line_of, starts_assert
@@ -39,7 +40,7 @@ class Arm:
         self._only_evaluates = all(only_evaluates(i.opname) or "RAISE" in i.opname for i in body)
         self._code = self._assemble(code, body, copies[positions[0]])
 
-    def _assemble(self, code: CodeType, body: list[Any], start: Any) -> CodeType:
+    def _assemble(self, code: CodeType, body: list[Instruction], start: Instruction) -> CodeType:
         """A function of `locals`, with `cells` as its closure."""
         prefix = [
             bytecode.create_instruction("RESUME", arg=0),
@@ -61,7 +62,7 @@ class Arm:
         }
         return bytecode.clean_and_assemble_instructions(prefix + body, keys, options)[1]
 
-    def run(self, values: Mapping[str, Any], scope: dict[str, Any]) -> None:
+    def run(self, values: Mapping[str, object], scope: dict[str, object]) -> None:
         """Raise. A variable with no value is one that the arm itself assigns."""
         cells = tuple(CellType(values.get(name)) for name in self.cells)
         FunctionType(self._code, scope, closure=cells)(*map(values.get, self.locals))
@@ -87,5 +88,5 @@ class Arm:
         return classes.pop() if len(classes) == 1 else None
 
 
-def _names(argument: Any) -> tuple[str, ...]:
+def _names(argument: object) -> tuple[str, ...]:
     return argument if isinstance(argument, tuple) else (argument,)

@@ -16,7 +16,7 @@ import torch
 from torch._dynamo import config, symbolic_convert
 from torch._dynamo.bytecode_transformation import Instruction
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
-from torch._dynamo.variables import ConstantVariable
+from torch._dynamo.variables import ConstantVariable, VariableTracker
 
 from .._install.patches import Function, Patches
 from . import allowed, scalars, skippable
@@ -34,8 +34,9 @@ def hook_opcodes(patches: Patches) -> None:
         hook = _branch if is_branch(name) else hooks.get(name)
         if name in skippable.ITERATING or not (allowed.only_evaluates(name) or name[0] == "<"):
             hook = skippable.instruction
-        for translator in _subclasses(Translator) if hook and IS_KNOWN_PYTHON else ():
-            patches.wrap_item(translator.dispatch_table, opcode, hook)
+        if hook and IS_KNOWN_PYTHON:
+            for translator in _subclasses(Translator):
+                patches.wrap_item(translator.dispatch_table, opcode, hook)
 
 
 def _subclasses(cls: type[Translator]) -> Iterator[type[Translator]]:
@@ -63,7 +64,9 @@ def _branch(original: Function, tx: Translator, jump: Instruction) -> None:
         is_after_is = tx.instructions[at - 1].opname == "IS_OP"
         if is_after_is and trace.flow(tx).skips_builtin(at) and Attempt(tx).begin(tx):
             return _take(tx, jump, False)
-        return _as_plain_branch(original, tx, jump) if trace.assumptions else original(tx, jump)
+        if trace.assumptions:
+            return _as_plain_branch(original, tx, jump)
+        return original(tx, jump)
 
     flow = trace.flow(tx)
     is_plain = flow.is_plain_assert(at) and not trace.assumptions and type(condition) is not Scalar
@@ -157,20 +160,24 @@ def _return_early(tx: Any, attempt: Attempt, jump: Instruction) -> bool:
 
 
 def _either(
-    tx: Translator, attempt: Attempt, condition: Any, if_true: Any, if_false: Any
+    tx: Translator,
+    attempt: Attempt,
+    condition: VariableTracker,
+    if_true: VariableTracker,
+    if_false: VariableTracker,
 ) -> Scalar:
     """`if_true if condition else if_false`, in the form that splits best into separate tests."""
 
-    def known(arm: Any, there: bool) -> bool | None:
+    def known(arm: VariableTracker, there: bool) -> bool | None:
         if arm is condition:
             return there
         is_constant = type(arm) is not Scalar and arm.is_python_constant()
         return bool(arm.as_python_constant()) if is_constant else None
 
-    def is_bool(arm: Any) -> bool:
+    def is_bool(arm: VariableTracker) -> bool:
         return (arm.kind if type(arm) is Scalar else arm.python_type()) is bool
 
-    def of(arm: Any) -> Any:
+    def of(arm: VariableTracker) -> Any:
         if not scalars.has_truth(arm):
             attempt.give_up()
         return truth(tx, arm)

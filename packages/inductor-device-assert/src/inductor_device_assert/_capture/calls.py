@@ -54,7 +54,9 @@ _CHECKS: dict[Any, tuple[Any, ...]] = {
 }
 
 
-def call_function(original: Function, tx: Translator, callee: Any, args: Any, kwargs: Any) -> None:
+def call_function(
+    original: Function, tx: Translator, callee: VariableTracker, args: Any, kwargs: Any
+) -> None:
     trace = current()
     if trace.is_enabled and is_call(tx.current_instruction.opname):
         trace.frame(tx).visits[position(tx)] += 1
@@ -133,7 +135,7 @@ def _is_tensor(variable: Any) -> bool:
     return hasattr(variable._cache, "source") and isinstance(variable.peek_value(), torch.Tensor)
 
 
-def _from_tensor(tx: Translator, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def _from_tensor(tx: Translator, name: str, args: list[Any], kwargs: dict[str, object]) -> Any:
     if not args[0].is_tensor():
         return None
     attempt, items, node = Attempt(tx), current().items, args[0].as_proxy().node
@@ -191,7 +193,9 @@ def _check(tx: Translator, *args: Any) -> VariableTracker:
     return result
 
 
-def _assert_async(tx: Translator, condition: Any, *message: Any, is_statement: bool) -> Any:
+def _assert_async(
+    tx: Translator, condition: VariableTracker, *message: object, is_statement: bool
+) -> Any:
     result = call(tx, torch._assert_async, assumed(tx, condition), *message)
     node = next(iter(reversed(tx.output.graph.nodes)))
     current().conditional.add(node)

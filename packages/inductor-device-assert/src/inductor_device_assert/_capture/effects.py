@@ -55,7 +55,7 @@ class Effects:
         if any(variable.source is not None for variable in effects._get_modified_vars()):
             return "a change to a Python object"
         logs = root.debug_locals or self.drops_log
-        if effects.tensor_hooks or logs or getattr(output, "local_generators", ()):
+        if effects.tensor_hooks or logs or vars(output).get("local_generators"):
             return "a hook, a log message or a generator"
         is_scoped = any(tx.block_stack for tx in output._current_tx)
         is_switched = torch.is_grad_enabled() != self._grad_was_enabled and not is_scoped
@@ -145,7 +145,7 @@ class Effects:
 class _FindDraws(TorchDispatchMode):
     draws = False
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded in op.tags:
             rate = named(op, args, kwargs or {}).get("dropout_p", 0)
             self.draws |= "attention" not in op.__name__ or bool(rate)

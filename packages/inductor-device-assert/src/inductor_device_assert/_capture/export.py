@@ -65,9 +65,9 @@ def enter(original: Function, handler: Handler) -> Any:
     return original(handler)
 
 
-def leave(original: Function, handler: Handler, *error: Any) -> Any:
+def leave(original: Function, handler: Handler, *error: object) -> Any:
     if export := _export.get():
-        torch.SymBool.__bool__ = export.symbol_to_bool  # type: ignore[assignment,method-assign]
+        torch.SymBool.__bool__ = export.symbol_to_bool  # type: ignore[method-assign]
         _export.set(export.outer)
     result = original(handler, *error)
     if export and export.owed and error[0] is None:
@@ -96,7 +96,7 @@ def override(original: Function, handler: Handler, function: Any, args: Any, kwa
     return (partial(_harmlessly, function) if _open_detours() else function), args, kwargs
 
 
-def _harmlessly(function: Function, *args: Any, **kwargs: Any) -> Any:
+def _harmlessly(function: Function, *args: object, **kwargs: object) -> Any:
     with OnlyAllowedOps():
         return function(*args, **kwargs)
 
@@ -107,7 +107,7 @@ def _symbol(original: Any, symbol: torch.SymBool) -> Callable[[], bool]:
     return original.__get__(symbol) if taken is None else taken.__bool__
 
 
-def _is_unknown(tensor: Any) -> bool:
+def _is_unknown(tensor: object) -> bool:
     return isinstance(tensor, FakeTensor) and tensor.constant is None
 
 
@@ -119,7 +119,7 @@ def _open_detours() -> list[_Detour]:
     return detours
 
 
-def _decide(condition: Any) -> bool | None:
+def _decide(condition: object) -> bool | None:
     """Which way the caller's branch should go, or None if it is more than a check."""
     frame = caller()
     flow, at = flow_of(frame.f_code), branch_ahead(frame)
@@ -150,7 +150,7 @@ def _decide(condition: Any) -> bool | None:
 
 
 def _add_check(
-    export: _Export, frame: FrameType, positions: list[int], condition: Any, want: bool
+    export: _Export, frame: FrameType, positions: list[int], condition: object, want: bool
 ) -> bool:
     """Assert in place of the raising arm. Returns False if a handler could catch its error."""
     arm, make = Arm(frame.f_code, flow_of(frame.f_code), positions), StandIns(trust_numbers=True)

@@ -106,7 +106,7 @@ def _only_raises(flow: Flow, at: int) -> bool:
     return names.isdisjoint(["RETURN_VALUE", "RETURN_CONST", "YIELD_VALUE", "JUMP_BACKWARD"])
 
 
-def _loaded(flow: Flow, positions: Iterable[int], names: Mapping[str, Any]) -> Iterator[Any]:
+def _loaded(flow: Flow, positions: Iterable[int], names: Mapping[str, object]) -> Iterator[Any]:
     """The value of each dotted name in the code. A name that is not known is an inert local."""
     value: Any = None
     for instruction in (flow.instructions[at] for at in positions):
@@ -129,7 +129,7 @@ def _loaded(flow: Flow, positions: Iterable[int], names: Mapping[str, Any]) -> I
     yield value
 
 
-def _attribute(owner: Any, name: str) -> Any:
+def _attribute(owner: object, name: str) -> Any:
     try:
         return attribute(owner, name)
     except AttributeError:

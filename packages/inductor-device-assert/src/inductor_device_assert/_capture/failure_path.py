@@ -66,7 +66,7 @@ class Check:
 
 
 class FailurePath:
-    def __init__(self, code: CodeType, scope: dict[str, Any]) -> None:
+    def __init__(self, code: CodeType, scope: dict[str, object]) -> None:
         self.checks: list[Check] = []
         self.sources: dict[Source, int] = {}
         """What the messages read from outside the graph. They follow the graph's own arguments."""
@@ -91,7 +91,7 @@ class FailurePath:
         has_messages = any(check.needs for check in self.checks)
         waits = any(check.needs is Needs.PYTHON for check in self.checks)
 
-        def call(*args: Any) -> Any:
+        def call(*args: object) -> Any:
             try:
                 if not has_messages or (block := current_block()) is None:
                     return compiled(*args[inputs])
@@ -116,11 +116,11 @@ class FailurePath:
         set_code_exec_strategy(call.__code__, _UNTRACED)
         return call
 
-    def _repeat(self, errors: list[BaseException], *frame: Any) -> None:
+    def _repeat(self, errors: list[BaseException], *frame: object) -> None:
         run_again(self._code, self._scope, frame, nullcontext())
         raise errors.pop()
 
-    def _fail(self, failure: Failure, args: Sequence[Any], *frame: Any) -> Any:
+    def _fail(self, failure: Failure, args: Sequence[object], *frame: object) -> Any:
         """Raise eager's error. This returns only if a handler in the frame catches it."""
         check = self.checks[failure.site.number or 0]
         if not check.runs_again:
@@ -150,13 +150,13 @@ class FailurePath:
             del described
         raise substitute()
 
-    def _explainer(self, args: Sequence[Any], may_replay: bool = True) -> Explain:
+    def _explainer(self, args: Sequence[object], may_replay: bool = True) -> Explain:
         """It may run many calls later, by when a global such as a step counter has moved on."""
         then = {key: scope.get(key[1]) for key, scope in self._globals.items()}
         return partial(self._run_arm, args, then, self.replay if may_replay else None)
 
     def _run_arm(
-        self, args: Sequence[Any], then: Any, replay: Replay | None, number: int
+        self, args: Sequence[object], then: Any, replay: Replay | None, number: int
     ) -> BaseException | None:
         check, split = self.checks[number], len(args) - len(self.sources)
         if not (check.needs and check.arm and (variables := check.variables)):
@@ -178,7 +178,7 @@ class FailurePath:
             if found or check.needs < Needs.SIZES or isinstance(error, kind or ()):
                 return error.with_traceback(None)
         with suppress(TypeError):  # The arm could not do without a real value.
-            return kind and kind.__new__(kind, *variables.outline.args or "?")
+            return kind.__new__(kind, *variables.outline.args or "?") if kind else None
         return None
 
 

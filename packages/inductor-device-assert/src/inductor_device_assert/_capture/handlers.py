@@ -9,6 +9,7 @@ from itertools import pairwise
 from types import CodeType
 from typing import Any
 
+from torch._dynamo.bytecode_transformation import Instruction
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
 
 from .flow import Flow
@@ -53,7 +54,7 @@ def is_with(flow: Flow, handler: int) -> bool:
     return flow.instructions[handler].opname == "WITH_EXCEPT_START"
 
 
-def catches(flow: Flow, scope: dict[str, Any], at: int, raised: Raised) -> bool:
+def catches(flow: Flow, scope: dict[str, object], at: int, raised: Raised) -> bool:
     """Walk a handler's `except` clauses. What is left is a bare `except`, `finally` or `with`."""
     while True:
         start, clause = at, []
@@ -71,7 +72,7 @@ def catches(flow: Flow, scope: dict[str, Any], at: int, raised: Raised) -> bool:
         at = flow.position(flow.instructions[at + 1].target)
 
 
-def _may_match(scope: dict[str, Any], load: Any, raised: Raised) -> bool:
+def _may_match(scope: dict[str, object], load: Instruction, raised: Raised) -> bool:
     """True unless the name is plainly a global class that eager's error is not."""
     if load.opname != "LOAD_GLOBAL" or raised is None:
         return True

@@ -18,7 +18,7 @@ _BITS = 26
 _MASK = (1 << _BITS) - 1
 
 
-def arithmetic(name: str, a: Any, a_bits: int, b: Any, b_bits: int) -> tuple[Any, ...]:
+def arithmetic(name: str, a: object, a_bits: int, b: object, b_bits: int) -> tuple[Any, ...]:
     """`name` is "add", "sub" or "mul"."""
     left, right = _digits(a, a_bits), _digits(b, b_bits)
     if name == "mul":
@@ -36,26 +36,26 @@ def result_bits(name: str, a_bits: int, b_bits: int) -> int:
     return a_bits + b_bits if name == "mul" else max(a_bits, b_bits) + 1
 
 
-def sign(a: Any, bits: int) -> torch.Tensor:
+def sign(a: object, bits: int) -> torch.Tensor:
     *low, top = _digits(a, bits)
     return torch.where(top != 0, top, sum(low)).sign()
 
 
-def to_float(a: Any, bits: int) -> Any:
+def to_float(a: object, bits: int) -> Any:
     return sum(_halves(a, bits))
 
 
-def minus_float(a: Any, bits: int, b: Any) -> Any:
+def minus_float(a: object, bits: int, b: object) -> Any:
     """A float with the sign of `a - b`. Python compares an int with a float without rounding it."""
     high, low = _halves(a, bits)
     rounded = high + low
     return (rounded - b) + ((high - rounded) + low)
 
 
-def _halves(a: Any, bits: int) -> tuple[Any, Any]:
+def _halves(a: object, bits: int) -> tuple[Any, Any]:
     """Two floats that add up to the number, exactly if it is below 2**104."""
     floats = [x.double() if torch.is_tensor(x) else float(x) for x in _digits(a, bits)]
-    high = 0.0
+    high: Any = 0.0
     for digit in reversed(floats[2:]):
         high = high * 2.0**_BITS + digit
     return high * 2.0 ** (2 * _BITS), floats[0] + sum(floats[1:2]) * 2.0**_BITS

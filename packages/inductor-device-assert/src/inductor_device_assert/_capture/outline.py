@@ -59,7 +59,7 @@ def is_literal(value: Any) -> bool:
     return type(value) in _LITERALS
 
 
-def is_error_class(value: Any) -> bool:
+def is_error_class(value: object) -> bool:
     return isinstance(value, type) and issubclass(value, BaseException)
 
 
@@ -70,10 +70,10 @@ class Unknown:
     Calling it is plain formatting only if it `is_pure`.
     """
 
-    def __init__(self, make: StandIns, needs: Needs, is_pure: bool, known: Any = {}.__getitem__):
+    def __init__(self, make: StandIns, needs: Needs, is_pure: bool, known: object = {}.__getitem__):
         vars(self).update(_make=make, _needs=needs, _is_pure=is_pure, _known=known)
 
-    def _read(self, *operands: Any, is_pure: bool = True) -> Unknown:
+    def _read(self, *operands: object, is_pure: bool = True) -> Unknown:
         repr(operands)  # Other stand-ins are read too.
         self._make.need(self._needs)
         return Unknown(self._make, self._needs, self._is_pure and is_pure)
@@ -86,7 +86,7 @@ class Unknown:
         except (KeyError, AttributeError):
             return self._read(is_pure=allowed.is_reading_method(name))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Unknown:
+    def __call__(self, *args: object, **kwargs: object) -> Unknown:
         self._make.need(Needs.NOTHING if self._is_pure and "out" not in kwargs else Needs.PYTHON)
         return self._read(args, kwargs)
 
@@ -94,7 +94,7 @@ class Unknown:
         self._read()
         return "?"
 
-    def __bool__(self, *_: Any) -> bool:
+    def __bool__(self, *_: object) -> bool:
         raise Undecided
 
     __repr__: Any = __format__
@@ -124,7 +124,7 @@ class StandIns:
         self.need(needs)
         return Unknown(self, needs, is_pure)
 
-    def tensor(self, example: Any, needs: Needs = Needs.CONTENTS) -> Any:
+    def tensor(self, example: object, needs: Needs = Needs.CONTENTS) -> Any:
         """For a value that the graph computes. A tensor's dtype, device and fixed sizes show."""
         if not isinstance(example, torch.Tensor):
             return example if is_literal(example) else self.unknown(Needs.SIZES)
@@ -155,7 +155,7 @@ class StandIns:
             return value
         return Unknown(self, Needs.OBJECTS, False, lambda name: self.of(attribute(value, name)))
 
-    def scope(self, real: dict[str, Any]) -> dict[str, Any]:
+    def scope(self, real: dict[str, object]) -> dict[str, Any]:
         """Globals that hand out a stand-in for each name."""
         make = self
 
@@ -181,7 +181,7 @@ class StandIns:
         return Outline(kind, args, self.needs)
 
 
-def attribute(owner: Any, name: str) -> Any:
+def attribute(owner: object, name: str) -> Any:
     """`getattr`, without running a property."""
     found = inspect.getattr_static(owner, name, _Raised)
     if found is _Raised and isinstance(owner, torch.nn.Module):
@@ -194,6 +194,6 @@ class _Raised(Exception):
 
     real: type[BaseException]
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args)
         vars(self).update(kwargs)

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
 from torch._dynamo.variables import VariableTracker
+from torch._ops import OpOverload
 from torch.fx import Node
 
 from .._error import DeviceAssertionError
@@ -84,7 +85,7 @@ def add_branch(
     return True
 
 
-def add_call(tx: Translator, op: Any, condition: VariableTracker, *rest: Any) -> Any:
+def add_call(tx: Translator, op: OpOverload, condition: VariableTracker, *rest: object) -> Any:
     """The same for a call of `check`. Returns the call's result, or None."""
     outline = Outline(DeviceAssertionError, (), Needs.NOTHING)
     trace = current()
@@ -100,7 +101,7 @@ def add_call(tx: Translator, op: Any, condition: VariableTracker, *rest: Any) ->
     return result
 
 
-def mark(tx: Translator, node: Node, **fields: Any) -> None:
+def mark(tx: Translator, node: Node, **fields: object) -> None:
     """Note that the node is a statement of the program, with these fields for its `Site`."""
     current().conditional.add(node)
     if not current().is_exporting:

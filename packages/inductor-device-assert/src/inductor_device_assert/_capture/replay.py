@@ -46,12 +46,12 @@ class Replay:
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self._grad = torch.is_grad_enabled()
 
-    def run(self, number: int, args: Sequence[Any]) -> Sequence[Any] | None:
+    def run(self, number: int, args: Sequence[object]) -> Sequence[Any] | None:
         """The values that a check shows, if it fails on them again."""
         reached: list[Sequence[Any]] = []
         failed: list[Sequence[Any]] = []
 
-        def on_evidence(which: int, condition: torch.Tensor, *values: Any) -> None:
+        def on_evidence(which: int, condition: torch.Tensor, *values: object) -> None:
             if which == number:
                 reached.append(values)
                 if not condition:
@@ -80,7 +80,7 @@ class Replay:
             thread.join()
         return failed[0] if failed else None
 
-    def _copies(self, args: Sequence[Any]) -> list[Any]:
+    def _copies(self, args: Sequence[object]) -> list[Any]:
         """Arguments that can be written to. Batch norm writes to buffers and does not say so."""
         memo: dict[int, Any] = {}
         copies = []
@@ -109,7 +109,7 @@ def _copy(gm: GraphModule) -> GraphModule:
     return twin
 
 
-def _hold(condition: torch.Tensor, *_: Any) -> None:
+def _hold(condition: torch.Tensor, *_: object) -> None:
     """In place of `_assert_async`, which on a GPU would trap."""
     if not condition:
         raise _Stop

@@ -12,7 +12,12 @@ import sympy
 import torch
 from torch._dynamo.bytecode_transformation import Instruction
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
-from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable
+from torch._dynamo.variables import (
+    ConstantVariable,
+    SymNodeVariable,
+    TensorVariable,
+    VariableTracker,
+)
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.lazy import LazyCache, LazyVariableTracker
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
@@ -50,7 +55,9 @@ class Scalar(LazyVariableTracker):
 
     _nonvar_fields = {"tensor", "kind", "attempt", *LazyVariableTracker._nonvar_fields}  # noqa: RUF012
 
-    def __init__(self, tensor: Any, kind: type | None, attempt: Attempt, bits: int = 0) -> None:
+    def __init__(
+        self, tensor: VariableTracker, kind: type | None, attempt: Attempt, bits: int = 0
+    ) -> None:
         super().__init__(_NoValue(attempt))
         self.tensor, self.kind, self.attempt = tensor, kind, attempt
         self.bits = bits or 8 * example(tensor).itemsize
@@ -69,10 +76,10 @@ class Scalar(LazyVariableTracker):
     __str__ = __repr__
 
 
-def call(tx: Translator, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def call(tx: Translator, function: Callable[..., Any], *args: object, **kwargs: object) -> Any:
     """Add a call to the graph. Arguments are Dynamo's variables, or constants."""
 
-    def proxy(arg: Any) -> Any:
+    def proxy(arg: object) -> Any:
         arg = arg.tensor if type(arg) is Scalar else arg
         return arg.as_proxy() if hasattr(arg, "as_proxy") else arg
 
@@ -85,7 +92,7 @@ def example(variable: Any) -> Any:
     return variable.as_proxy().node.meta["example_value"]
 
 
-def is_single(variable: Any) -> bool:
+def is_single(variable: VariableTracker) -> bool:
     """The truth of any other tensor is an error, which is left to Python."""
     return variable.is_tensor() and statically_known_true(example(variable).numel() == 1)
 
@@ -99,17 +106,17 @@ def is_undecided(symbol: Any) -> bool:
     return node.shape_env._maybe_evaluate_static(holds) is None
 
 
-def depends_on_data(variable: Any) -> bool:
+def depends_on_data(variable: VariableTracker) -> bool:
     if type(variable) is Scalar or variable.is_tensor():
         return True
     return isinstance(variable, SymNodeVariable) and is_undecided(variable.sym_num)
 
 
-def has_truth(variable: Any) -> bool:
+def has_truth(variable: VariableTracker) -> bool:
     return type(variable) is Scalar or isinstance(variable, SymNodeVariable) or is_single(variable)
 
 
-def truth(tx: Translator, variable: Any, want: bool = True) -> Any:
+def truth(tx: Translator, variable: VariableTracker, want: bool = True) -> Any:
     """A tensor of one element, which is true if `bool(variable)` is `want`."""
     if type(variable) is Scalar:
         is_digits = not variable.tensor.is_tensor()
@@ -121,7 +128,7 @@ def truth(tx: Translator, variable: Any, want: bool = True) -> Any:
     return variable if want else call(tx, torch.logical_not, variable)
 
 
-def item(tx: Translator, attempt: Attempt, tensor: Any) -> Scalar:
+def item(tx: Translator, attempt: Attempt, tensor: VariableTracker) -> Scalar:
     value = example(tensor)
     if value.is_complex() or value.dtype == torch.uint64:
         attempt.give_up(f"it takes a {value.dtype} from a tensor")
@@ -158,7 +165,7 @@ def _number(tx: Translator, beside: Any, operand: Any) -> Any:
     return value
 
 
-def _kind(number: Any) -> type | None:
+def _kind(number: object) -> type | None:
     return number.kind if type(number) is Scalar else type(number)
 
 
@@ -174,7 +181,7 @@ def _as_float(tx: Translator, number: Any) -> Any:
     return call(tx, integers.to_float, *_sized(number))
 
 
-def _calculate(tx: Translator, attempt: Attempt, name: str, a: Any, b: Any) -> Scalar:
+def _calculate(tx: Translator, attempt: Attempt, name: str, a: object, b: object) -> Scalar:
     if name == "truediv" or float in (_kind(a), _kind(b)):
         result = call(tx, getattr(operator, name), _as_float(tx, a), _as_float(tx, b))
         return Scalar(result, float, attempt)
@@ -196,7 +203,7 @@ def arithmetic(original: Function, tx: Translator, instruction: Instruction) -> 
 def negative(original: Function, tx: Translator, instruction: Instruction) -> None:
     if (popped := _operands(tx, 1)) is None:
         return original(tx, instruction)
-    return tx.push(_calculate(tx, popped[0], "mul", *popped[1], -1))
+    return tx.push(_calculate(tx, popped[0], "mul", popped[1][0], -1))
 
 
 def compare(original: Function, tx: Translator, instruction: Instruction) -> None:
@@ -291,9 +298,9 @@ def equal(tx: Translator, attempt: Attempt, a: Any, b: Any) -> Any:
     return Scalar(call(tx, torch.all, call(tx, torch.eq, a, b)), bool, attempt)
 
 
-def allclose(tx: Translator, attempt: Attempt, *args: Any, **kwargs: Any) -> Scalar:
+def allclose(tx: Translator, attempt: Attempt, *args: object, **kwargs: object) -> Scalar:
     return Scalar(call(tx, torch.all, call(tx, torch.isclose, *args, **kwargs)), bool, attempt)
 
 
-def is_nonzero(tx: Translator, attempt: Attempt, tensor: Any) -> Scalar:
+def is_nonzero(tx: Translator, attempt: Attempt, tensor: VariableTracker) -> Scalar:
     return _convert(bool, tx, item(tx, attempt, tensor))

@@ -40,7 +40,7 @@ def run_again(
 class _Stance:
     """`torch.compiler.set_stance("force_eager")` for some threads. torch's is for all of them."""
 
-    def __init__(self, outer: Any) -> None:
+    def __init__(self, outer: object) -> None:
         self.outer = outer
         self.threads: list[int] = []
 

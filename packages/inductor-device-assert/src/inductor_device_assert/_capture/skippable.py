@@ -14,6 +14,7 @@ from torch._dynamo import variables as v
 from torch._dynamo.bytecode_transformation import Instruction
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
 from torch._dynamo.utils import run_node
+from torch._dynamo.variables import VariableTracker
 from torch.fx import Node, map_arg
 
 from .._install.patches import Function
@@ -71,7 +72,7 @@ def instruction(original: Function, tx: Translator, instruction: Instruction) ->
 
 @contextmanager
 def call(
-    tx: Translator, callee: Any, owner: Any, method: str, function: Any, args: Any
+    tx: Translator, callee: VariableTracker, owner: Any, method: str, function: object, args: object
 ) -> Iterator[None]:
     """Around a call in such code. A function that Dynamo inlines is judged by what it runs."""
     attempt = current().skipped_from[-1]
@@ -94,7 +95,7 @@ def _is_polyfill(tx: Translator) -> bool:
     return tx.f_globals.get("__name__", "").startswith("torch._dynamo.polyfills")
 
 
-def _require_private_iterators(attempt: Attempt, operands: Any) -> None:
+def _require_private_iterators(attempt: Attempt, operands: object) -> None:
     for variable in _reachable(operands):
         if type(variable) is not Scalar and _is_iterator(variable):
             _require_private(attempt, variable)
@@ -121,7 +122,7 @@ def _require_private(attempt: Attempt, item: v.VariableTracker) -> None:
         attempt.give_up("code that eager may skip changes an object, or advances an iterator")
 
 
-def _reachable(roots: Any) -> list[Any]:
+def _reachable(roots: object) -> list[Any]:
     found: list[Any] = []
     v.VariableTracker.visit(found.append, roots)
     return found

@@ -9,12 +9,12 @@ from typing import Any
 from torch.distributions import constraints
 
 
-def assert_(default: str, condition: Any, message: Any) -> None:
+def assert_(default: str, condition: object, message: object) -> None:
     if not condition:
         raise AssertionError(message)
 
 
-def check_with(default: str, error_type: Any, cond: Any, message: Any = None) -> None:
+def check_with(default: str, error_type: Any, cond: Any, message: object = None) -> None:
     # Only an arm with no branch of its own counts as plain formatting.
     text = default if message is None else message
     if callable(text):
@@ -28,6 +28,6 @@ def check_all_with(default: str, error_type: Any, cond: Any, message: Any = None
     check_with(default, error_type, cond.all(), message)
 
 
-def is_dependent(constraint: Any) -> bool:
+def is_dependent(constraint: object) -> bool:
     """Dynamo refuses to trace torch's, since a distribution's validation is what follows it."""
     return isinstance(constraint, type(constraints.dependent))

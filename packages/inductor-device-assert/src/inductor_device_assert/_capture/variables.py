@@ -120,7 +120,7 @@ class Variables:
         self.is_complete = False
         return lambda values: values.make and values.make.unknown()
 
-    def _load(self, source: Source, example: Any) -> Recipe:
+    def _load(self, source: Source, example: object) -> Recipe:
         try:
             PyCodegen(self._tx.output.root_tx)(source)
         except Exception:  # Some sources serve only for guards.

@@ -37,7 +37,7 @@ class _Checked(Client):
 
     def instrument(self, gm: GraphModule) -> NanInstrument | None:
         watches = Watches.of(gm, self.selection)
-        return watches and NanInstrument(watches)
+        return NanInstrument(watches) if watches else None
 
 
 def inductor_checked(

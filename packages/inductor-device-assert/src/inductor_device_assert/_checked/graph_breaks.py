@@ -18,7 +18,7 @@ from .._install.patches import Function
 from .held_error import whole
 
 
-def optimize(original: Function, context: Any, function: Any) -> Any:
+def optimize(original: Function, context: Any, function: object) -> Any:
     compiled = original(context, function)
     backend = eval_frame.innermost_backend(context.callback) if context.callback else None
     is_ours = getattr(backend, "compiler_name", None) == "inductor_checked"

@@ -45,7 +45,7 @@ _thread = _Thread()
 
 
 def whole(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         if _thread.held is not None:
             return compiled(*args, **kwargs)
         held: list[Any] = []
@@ -75,7 +75,7 @@ def hold(error: BaseException) -> bool:
     return True
 
 
-def _floats(result: Any) -> Iterator[torch.Tensor]:
+def _floats(result: object) -> Iterator[torch.Tensor]:
     """The floating-point values that a result holds, in containers and objects of any kind."""
     seen, unvisited = {}, [result]
     while unvisited:
@@ -91,5 +91,5 @@ def _floats(result: Any) -> Iterator[torch.Tensor]:
             unvisited += gc.get_referents(item)
 
 
-def _is_numpy_float(item: Any) -> bool:
+def _is_numpy_float(item: object) -> bool:
     return type(item).__module__ == "numpy" and getattr(item, "dtype", None) in ("f2", "f4", "f8")

@@ -48,7 +48,7 @@ class NanInstrument:
                 carried.add(value)
                 watches.carriers[value] = check, value
 
-    def operands(self, node: Node, lowered: dict[Node, Any]) -> dict[Node, Any]:
+    def operands(self, node: Node, lowered: dict[Node, ir.TensorBox]) -> dict[Node, Any]:
         if _RESULT in node.meta:
             self._results[len(state.current().sites)] = node.meta[_RESULT]
         return {x: flagged(lowered[x], flags) for x, flags in self._carried.pop(node, {}).items()}

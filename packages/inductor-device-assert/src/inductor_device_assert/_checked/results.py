@@ -78,7 +78,7 @@ def _sampled(node: Node) -> Result | None:
     return Result(given, node, "chosen from") if isinstance(given, Node) else None
 
 
-def _nodes(given: Any) -> list[Node]:
+def _nodes(given: object) -> list[Node]:
     listed = given if isinstance(given, (list, tuple)) else [given]
     return [item for item in listed if isinstance(item, Node)]
 
@@ -87,7 +87,7 @@ def _writes(node: Any) -> bool:
     return is_mutable(node.target) and bool(node.args)
 
 
-def _is_input(node: Any) -> bool:
+def _is_input(node: object) -> bool:
     while isinstance(node, Node) and (getattr(node.target, "is_view", False) or _writes(node)):
         node = node.args[0]
     return isinstance(node, Node) and node.op == "placeholder"

@@ -27,7 +27,7 @@ class Selection:
     is_scaled: bool = False
     """Whether a `GradScaler` deals with gradients that overflow."""
 
-    def covers(self, meta: Mapping[str, Any]) -> bool:
+    def covers(self, meta: Mapping[str, object]) -> bool:
         return self.modules is None or any(matches(p, module_of(meta)) for p in self.modules)
 
 

@@ -169,7 +169,7 @@ class Watches:
         return f"`{names[position]}`" if is_known else node.name
 
 
-def _may_be_nan(value: Any) -> bool:
+def _may_be_nan(value: object) -> bool:
     if isinstance(value, (list, tuple)):
         return any(map(_may_be_nan, value))
     return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())

@@ -38,13 +38,13 @@ class Test(NamedTuple):
     """An op and a number. If given, the test is of `op(tensor, number)`."""
 
 
-def packet(node: Any) -> Any:
+def packet(node: object) -> Any:
     """The op that a node calls, whatever the overload. `view(dtype)` is not like other views."""
     target = getattr(node, "target", None)
     return target if target is aten.view.dtype else getattr(target, "overloadpacket", None)
 
 
-def is_bool(node: Any) -> bool:
+def is_bool(node: object) -> bool:
     value = node.meta.get("val") if isinstance(node, Node) else None
     return isinstance(value, torch.Tensor) and value.dtype == torch.bool
 

@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
 
 
@@ -53,7 +54,7 @@ def named(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
-def is_mutable(op: Any) -> bool:
+def is_mutable(op: OpOverload) -> bool:
     return hasattr(op, "_schema") and op._schema.is_mutable
 
 

@@ -65,7 +65,7 @@ def _safe_value(node: Node, position: int, name: str, tensor: Any) -> float | No
     return 0.5 if name == PROBABILITIES.get(packet(node)) and torch.is_tensor(tensor) else None
 
 
-def is_hazard(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+def is_hazard(op: Any, args: Any, kwargs: dict[str, object]) -> bool:
     """Whether some data makes the op crash or raise, or it draws a random number."""
     given = named(op, args, kwargs)
     operands = tree_leaves([given.get(name) for name in _INDEX_ARGUMENTS])
@@ -140,7 +140,7 @@ def is_loop(node: Node) -> bool:
     return name_of(node).startswith("while_loop")
 
 
-def is_integer(value: Any) -> bool:
+def is_integer(value: object) -> bool:
     return isinstance(value, torch.Tensor) and not (
         value.is_floating_point() or value.is_complex() or value.dtype == torch.bool
     )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 
-def is_sharded(tensor: Any) -> bool:
+def is_sharded(tensor: object) -> bool:
     return type(tensor) is not torch.Tensor and hasattr(tensor, "placements")
 
 

@@ -20,7 +20,9 @@ FLAG = "flag"
 """Starts the message of a device assert in Inductor's IR that only sets a flag."""
 
 
-def elementwise(x: Any, dtype: torch.dtype, function: Callable[[Any], Any]) -> Any:
+def elementwise(
+    x: ir.TensorBox, dtype: torch.dtype, function: Callable[[Any], Any]
+) -> ir.TensorBox:
     load = x.make_loader()
     return ir.Pointwise.create(
         device=x.get_device(),
@@ -30,17 +32,17 @@ def elementwise(x: Any, dtype: torch.dtype, function: Callable[[Any], Any]) -> A
     )
 
 
-def is_kind(value: Any, kind: str) -> Any:
+def is_kind(value: object, kind: str) -> Any:
     """`isnan` or `isinf`. torch 2.11 compiles those to a loop over the lanes of a vector."""
     if kind == "nan":
         return ops.ne(value, value)
     return ops.eq(ops.abs(value), ops.constant(math.inf, torch.float32))
 
 
-def flagged(x: Any, numbers: dict[str, int]) -> Any:
+def flagged(x: ir.TensorBox, numbers: dict[str, int]) -> ir.TensorBox:
     """`x`, computed so that a NaN or an infinity in it sets the flag with that kind's number."""
 
-    def look(value: Any) -> Any:
+    def look(value: object) -> Any:
         for kind, number in numbers.items():
             ops.device_assert_async(value, f"{FLAG} {kind} {number}")
         return value
@@ -62,7 +64,9 @@ class RecordWriter(ir.ComputedBuffer):
     code: int
 
     @classmethod
-    def create(cls, device: Any, size: Sequence[Any], load: Callable[..., Any], code: int) -> Any:
+    def create(
+        cls, device: torch.device, size: Sequence[object], load: Callable[..., Any], code: int
+    ) -> Any:
         data = ir.Pointwise(device=device, dtype=torch.bool, inner_fn=load, ranges=size)
         node = cls(name=None, layout=ir.FlexibleLayout(device, torch.bool, size), data=data)
         node.code = code
@@ -83,14 +87,14 @@ class Check(RecordWriter):
         """The values go ahead of the flag, as stores to the same place."""
         store, indexer = super().get_store_function(), self.get_layout().as_fixed().make_indexer()
 
-        def store_all(index: Sequence[Any]) -> None:
+        def store_all(index: Sequence[object]) -> None:
             for load in self.shown:
                 ops.store(self.get_name(), indexer(index), load(index))
             store(index)
 
         return store_all
 
-    def element(self, offset: Any) -> Any:
+    def element(self, offset: sympy.Expr) -> Any:
         """The row-major position of the element that a store to this offset is about."""
         layout = self.get_layout()
         row_major = ir.FlexibleLayout.contiguous_strides(layout.size)

@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 import torch
+from torch._inductor import ir
 from torch.fx import GraphModule, Node
 
 USER_OUTPUTS = "result_count"
@@ -30,10 +31,10 @@ class Instrument(Protocol):
     def rewrite(self) -> None:
         """Add its checks to the graph."""
 
-    def operands(self, node: Node, lowered: dict[Node, Any]) -> dict[Node, Any]:
+    def operands(self, node: Node, lowered: dict[Node, ir.TensorBox]) -> dict[Node, Any]:
         """Replacements for some of the node's lowered operands."""
 
-    def result(self, node: Node, lowered: Any) -> Any:
+    def result(self, node: Node, lowered: ir.TensorBox) -> Any:
         """What to use in place of the node's lowered result."""
 
     def module_lines(self) -> list[str]:

@@ -28,7 +28,7 @@ class _Emitted:
     flags: set[tuple[str, str]] = field(default_factory=set)
 
 
-def _language(kernel: Any) -> Any:
+def _language(kernel: object) -> Any:
     return emit_triton if isinstance(kernel, TritonKernel) else emit_cpp
 
 
@@ -49,9 +49,10 @@ def store(
     name: str,
     index: sympy.Expr,
     value: CSEVariable,
-    mode: Any = None,
+    mode: object = None,
 ) -> None:
-    state, kernel = state_of(V.graph), proxy.kernel
+    state = state_of(V.graph)
+    kernel: Any = proxy.kernel
     node = state and V.graph.name_to_buffer.get(name)
     if isinstance(node, (Check, FlagSetter)):
         # Inductor takes a node with no store to be in another kernel. It would then write what the
@@ -92,7 +93,9 @@ def set_flag(original: Function, proxy: CSEProxy, value: CSEVariable, message: s
     return None
 
 
-def count_op(original: Function, counter: OpCounterCSE, name: str, args: Any, kwargs: Any) -> Any:
+def count_op(
+    original: Function, counter: OpCounterCSE, name: str, args: Any, kwargs: object
+) -> Any:
     """Counted as ops, flags would have Inductor keep more values in memory."""
     if name == "device_assert_async" and args[1].startswith(FLAG):
         return None

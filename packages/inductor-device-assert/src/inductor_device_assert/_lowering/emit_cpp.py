@@ -87,7 +87,7 @@ def set_flag(kernel: CppKernel, seen: CppCSEVariable, word: str) -> None:
     _when(kernel, seen, True, f"{_record(kernel, 'int64_t')}[{word}] = 1;", once=True)
 
 
-def _in_lane(value: CppCSEVariable) -> str:
+def _in_lane(value: Any) -> str:
     if not value.is_vec:
         return str(value)
     if value.dtype == torch.bool:
@@ -96,15 +96,13 @@ def _in_lane(value: CppCSEVariable) -> str:
     return f"[&] {{ {array}; {value}.store(all); return all[lane]; }}()"
 
 
-def _word(value: CppCSEVariable) -> str:
+def _word(value: Any) -> str:
     if value.dtype.is_floating_point:
         return f"c10::bit_cast<int64_t>(static_cast<double>({_in_lane(value)}))"
     return f"static_cast<int64_t>({_in_lane(value)})"
 
 
-def _when(
-    kernel: CppKernel, flag: CppCSEVariable, value: bool, action: str, once: bool = False
-) -> None:
+def _when(kernel: Any, flag: CppCSEVariable, value: bool, action: str, once: bool = False) -> None:
     """Run the action for each lane in which the flag has the value, or `once` for them all.
 
     One branch serves all of a loop body's checks. It need only be taken whenever one of them has
@@ -140,7 +138,7 @@ class _Branch:
     finite: list[str] = field(default_factory=list)
     """Vectors that are added up and tested once: one instruction each, where a mask takes four."""
 
-    def add(self, kernel: CppKernel, flag: CppCSEVariable, value: bool, code: str) -> None:
+    def add(self, kernel: CppVecKernel, flag: CppCSEVariable, value: bool, code: str) -> None:
         self.body.append(code)
         pattern = current().part(_Pattern, flag)
         subject, test = pattern.subject, pattern.test
@@ -153,7 +151,7 @@ class _Branch:
         else:
             self.masks.append(f"{'~' if value else ''}{kernel._get_mask_cast(flag, torch.float)}")
 
-    def text(self, kernel: CppKernel) -> str:
+    def text(self, kernel: CppVecKernel) -> str:
         masks, tests, start = list(self.masks), list(self.tests), ""
         if self.not_nan:
             start = f"auto total = {' + '.join(self.not_nan)}; "
@@ -168,7 +166,7 @@ class _Branch:
         return f"if ({start}C10_UNLIKELY({' || '.join(tests)})) {{ {' '.join(self.body)} }}"
 
 
-def update_on_args(original: Function, result: Any, op: str, args: Any, kwargs: Any) -> None:
+def update_on_args(original: Function, result: Any, op: str, args: Any, kwargs: object) -> None:
     """Follow `x != x`, `abs(x) < inf` and the like, for which `_Branch` has a faster test."""
     original(result, op, args, kwargs)
     if not (args and (state := state_of(V.graph))):

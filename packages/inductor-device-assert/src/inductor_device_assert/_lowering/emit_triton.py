@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import sympy
 import torch
@@ -49,7 +48,7 @@ def codegen_kernel(
 
 
 def bench(
-    original: Function, tuner: CachingAutotuner, launcher: object, *args: Any, **kwargs: object
+    original: Function, tuner: CachingAutotuner, launcher: object, *args: object, **kwargs: object
 ) -> float:
     """Tune on one scratch copy of the record. A copy in each timed run would blur the times."""
     mutated = tuner.mutated_arg_names

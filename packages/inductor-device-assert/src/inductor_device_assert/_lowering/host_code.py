@@ -49,7 +49,7 @@ def _cpp_string(text: str) -> str:
 def _at_top(wrapper: PythonWrapperCodegen, line: str) -> None:
     """Start the wrapper's function with the line, once."""
     if _is_first(wrapper, line):
-        wrapper.lines.insert(0, line)
+        wrapper.lines.insert(0, line)  # type: ignore[arg-type]
 
 
 def _is_first(wrapper: PythonWrapperCodegen, name: str) -> bool:
@@ -149,7 +149,7 @@ def raise_if_failed(
 
 
 def let_text_reach_python(source: str) -> str:
-    """AOTInductor's C interface turns an exception into a code, and before torch 2.13 drops its text.
+    """Before torch 2.13, AOTInductor's C interface drops an exception's text, with no hook for it.
 
     Where Python is the caller, torch's C++ runner is in between, and can take the exception itself.
     """
@@ -173,7 +173,7 @@ def module_footer(state: State) -> list[str]:
         *(state.instrument.module_lines() if state.instrument else ["diagnosis = None"]),
         "device_asserts = assert_runtime.Graph([",
         *(f'    "{encode(site)}",' for site in state.sites),
-        f"], diagnosis, device={device and str(device)!r}, training={training}, rehearsal={rehearsal})",
+        f"], diagnosis, device={device and str(device)!r}, {training=}, {rehearsal=})",
         "new_cpu_record = device_asserts.cpu_record",
     ]
     if device or state.layout.flag_count or state.tests_on_host or V.graph.cpp_wrapper:

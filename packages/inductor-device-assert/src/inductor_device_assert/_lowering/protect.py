@@ -42,7 +42,7 @@ class Protector:
         self._timeline = Timeline(graph, state)
         self._flags: dict[tuple[torch.device, int], list[Any]] = {}
         self._flag_setters: dict[str | None, list[FlagSetter]] = {}
-        self._from_data = hazards.data_dependent(graph.module.graph)
+        self._from_data = hazards.data_dependent(graph.graph)
 
     def add_check(
         self,
@@ -77,7 +77,7 @@ class Protector:
             self.state.root.add_device_info(CPU)  # So no CUDA graph is made of the whole.
         operation = self._graph.operations[-1]
         # It defines no symbol, and the FX wrapper fails when it looks for one in a missing result.
-        operation.codegen_unbacked_symbol_defs = lambda wrapper: None
+        vars(operation)["codegen_unbacked_symbol_defs"] = lambda wrapper: None
         self._timeline.add_step(operation)
         self.state.sites.append(site)
 
@@ -155,12 +155,12 @@ class Protector:
             for name in written:
                 timeline.add_write(name)
             return []
-        self.state.masked_writes[operation.get_name()] = code
+        self.state.masked_writes[operation.get_outputs()[0].get_name()] = code
         return [timeline.join(TRITON).get_name()]
 
     def add_subgraph(self, operation: ir.Operation) -> None:
         """A subgraph with checks ends by stopping on the CPU, and by reporting on the device."""
-        operation.has_side_effects = lambda: True
+        vars(operation)["has_side_effects"] = lambda: True
         self._timeline.add_step(operation)
         self._flags.clear()
         if self.state.device:
@@ -194,7 +194,7 @@ def _sources(operation: ir.Operation, among: list[ir.Operation]) -> list[ir.Comp
     return [buffer for buffer in buffers if buffer.get_name() in operation.get_read_names()]
 
 
-def _unless(x: Any, otherwise: float, keep: Callable[..., Any]) -> Any:
+def _unless(x: ir.TensorBox, otherwise: float, keep: Callable[..., Any]) -> ir.TensorBox:
     """Each element of `x` if `keep(element)`, and otherwise the constant."""
     dtype = x.get_dtype()
     return elementwise(x, dtype, lambda v: ops.where(keep(v), v, ops.constant(otherwise, dtype)))

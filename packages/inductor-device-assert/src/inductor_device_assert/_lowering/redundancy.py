@@ -10,6 +10,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
 from .._ir.conditions import Test
@@ -60,7 +61,7 @@ def may_write(node: Node) -> bool:
     return isinstance(op, torch._ops.HigherOrderOperator) or is_mutable(op)
 
 
-def _is_repeatable(op: Any) -> bool:
+def _is_repeatable(op: OpOverload) -> bool:
     if not isinstance(op, torch._ops.OpOverload) or op.namespace not in ("aten", "prims"):
         return False
     is_random = torch.Tag.nondeterministic_seeded in op.tags

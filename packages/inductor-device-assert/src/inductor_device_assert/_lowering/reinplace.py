@@ -53,11 +53,11 @@ def reinplace_ops(original: Function, updater: object, graph: Graph, **kwargs: o
 
 def _is_repeatable(write: Node) -> bool:
     """As for a KV cache: parts of the input are overwritten, and nothing reads it in between."""
-    target, value = write.args[:2]
+    target, value = write.all_input_nodes[0], write.all_input_nodes[-1]
     while packet(value) in _OVERWRITES and not arguments(value).get("accumulate"):
         if _follows_a_draw(value):
             return False
-        value = value.args[0]
+        value = value.all_input_nodes[0]
         if value is target or len(value.users) > 1:
             return value is target and len(target.users) == 2
     return False

@@ -71,7 +71,8 @@ def rewrite(gm: GraphModule, found: dict[Node, list[Test] | None], state: State)
     for node in calls(gm.graph, SHOWN):
         node.replace_all_uses_with(node.args[0])
         _erase(node)
-    for op, target in [(PASSED, passed), (INHERIT, inherit)]:
+    targets: dict[object, Callable[..., object]] = {PASSED: passed, INHERIT: inherit}
+    for op, target in targets.items():
         for node in calls(gm.graph, op):
             node.replace_all_uses_with(_insert(node, target, node.args, node))
             _erase(node)

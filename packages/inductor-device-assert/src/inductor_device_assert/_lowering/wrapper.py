@@ -51,7 +51,7 @@ def kernel_call(
     wrapper: PythonWrapperCodegen,
     kernel_name: str,
     call_args: Sequence[object],
-    **k: Any,
+    **k: object,
 ) -> None:
     if _passes(call_args, DEVICE_RECORD):
         host_code.declare_device_record(wrapper)
@@ -65,7 +65,7 @@ def tuning_call(
     wrapper: PythonWrapperCodegen,
     kernel_name: str,
     call_args: Sequence[object],
-    **k: Any,
+    **k: object,
 ) -> None:
     """Compile-time tuning runs on random data. Each kernel gets a record that nobody reads."""
     if config.triton.autotune_at_compile_time and _passes(call_args, DEVICE_RECORD):

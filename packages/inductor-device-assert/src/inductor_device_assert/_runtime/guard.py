@@ -76,7 +76,8 @@ class Graph:
         if self.rehearsal:
             return
         running, block = this_thread.running, current_block()
-        failure = self.layout.read(words, running and running.graph is self and running.parameters)
+        is_running = running is not None and running.graph is self
+        failure = self.layout.read(words, running.parameters if is_running else None)
         if block is not None and block.group is not None and may_go_on:
             block.hold(None if block.holds_error else failure.error(block.explain), written)
         elif not self._hold(error := failure.error()):
@@ -108,7 +109,7 @@ class Graph:
         guarded.device_asserts = self  # type: ignore[attr-defined]
         return guarded
 
-    def _run(self, running: _Running, call: Call, args: list[Any], device: torch.device) -> Any:
+    def _run(self, running: _Running, call: Call, args: list[object], device: torch.device) -> Any:
         stream = threads.current_stream(device)
         if stream and threads.capturing():
             # The user's own CUDA graph is replayed with no Python. With no mailbox, it traps.

@@ -57,7 +57,7 @@ class Record:
         self.traps = traps
         self.words[MAILBOX].fill_(0 if traps else self._mailbox.data_ptr())
 
-    def remember(self, explain: Explain | None, inputs: Any) -> None:
+    def remember(self, explain: Explain | None, inputs: object) -> None:
         """Keep what would explain this call's failure, until the device says that it passed."""
         self._forget_passed()
         self._calls.append((explain, inputs))

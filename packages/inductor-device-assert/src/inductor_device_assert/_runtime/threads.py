@@ -25,7 +25,7 @@ def capturing() -> bool:
     return torch._C._cuda_isCurrentStreamCapturing()
 
 
-def outside_memory_pools(allocate: Callable[[], Any], stream: Any) -> Any:
+def outside_memory_pools(allocate: Callable[[], Any], stream: object) -> Any:
     """Call `allocate` for memory that must last, on the stream and in a thread of its own.
 
     The calling thread may be allocating from a private pool, as when CUDA graphs warm up a custom
