@@ -160,6 +160,16 @@ def test_a_write_that_can_be_repeated_stays_in_place(device, generated_code):
     assert text(torch.compile(decode), cache, position, BAD[None].to(device)) == "[1.0, -2.0]"
 
 
+@pytest.mark.parametrize("check", ["assert (y > 0).all()", "if (y < 0).any(): raise KeyError"])
+def test_a_decode_step_copies_no_cache(device, generated_code, check):
+    scope = {}
+    writes = "cache[position] = x; cache[position + 1] = x; position += 2; state[0] += 1"
+    exec(f"def step(cache, position, x, state):\n {writes}\n y = cache.sum(0)\n {check}", scope)
+    args = torch.zeros(999, 2), torch.tensor([3]), GOOD[None]
+    code = generated_code(scope["step"], *(x.to(device) for x in args), [0], fullgraph=True)
+    assert "(999, 2), (2, 1), torch" not in code
+
+
 def test_the_kernels_are_those_of_the_plain_form(generated_code, device):
     def plain(x):
         y = x.sin()

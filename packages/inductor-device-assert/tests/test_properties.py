@@ -171,10 +171,11 @@ def test_any_site_survives_as_inert_text():
             assert inert.isascii() and inert.isprintable() and not set(inert) & set("'\"\\")
 
 
+@pytest.mark.native
 @pytest.mark.parametrize("seed", range(PROGRAMS * 2))
-def test_random_programs_with_effects_behave_as_in_eager_or_in_stock(seed):
+def test_random_programs_with_effects_behave_as_in_eager_or_in_stock(device, seed):
     programs = runpy.run_path(str(Path(__file__).with_name("programs.py")))
-    assert not programs["third_behaviours"](seed)
+    assert not programs["third_behaviours"](seed, device)
 
 
 def test_integer_arithmetic_is_pythons():

@@ -134,6 +134,51 @@ def test_a_compiled_optimizer_steps_inside_deferred():
     assert w.tolist() == [-2] * 4
 
 
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+@pytest.mark.parametrize("defer", [False, True])
+def test_an_arm_with_an_effect_runs_in_the_call_that_failed(device, mode, defer):
+    if mode and device == "cpu":
+        pytest.skip("CUDA graphs need a GPU")
+
+    @torch.compile(fullgraph=True, mode=mode)
+    def step(cache, position, x, log):
+        cache.index_copy_(0, position, x[None])
+        position.add_(1)
+        if (cache.sum(0) < 0).any():
+            log.append(position.item())
+            raise KeyError(cache.sum(0))
+        return cache.sum(0)
+
+    cache, position = torch.zeros(9, 2, device=device), torch.tensor([0], device=device)
+    for tensor in (cache, position):
+        torch._dynamo.mark_static_address(tensor)
+    x, log = torch.ones(2, device=device), []
+    with pytest.raises(KeyError) as raised, deferred() if defer else nullcontext():
+        for batch in [x, x, x, x, x * -5, x]:
+            step(cache, position, batch, log)
+    assert (log, position.item(), raised.value.args[0].tolist()) == ([5], 5, [-1, -1])
+    assert cache[:, 0].tolist() == [1, 1, 1, 1, -5, 0, 0, 0, 0]
+
+
+def test_a_late_failure_starts_no_second_run_of_a_later_call(gpu):
+    @torch.compile(fullgraph=True)
+    def step(x, log):
+        log[0] += 1
+        if (x < 0).any():
+            raise KeyError(f"{x.min().item()}")
+
+    x, log, calls = torch.ones(2, device=gpu), [0], 0
+    for _ in range(3):
+        step(x, [calls := calls + 1])
+    calls = 0
+    with pytest.raises(KeyError, match=r"-1\.0"), deferred():
+        for batch in [x, -x, x, x]:
+            step(batch, log)
+            calls += 1
+            torch.cuda.synchronize()
+    assert log == [calls]
+
+
 def test_deferred_inside_a_compiled_function(device):
     @torch.compile
     def outer(x):

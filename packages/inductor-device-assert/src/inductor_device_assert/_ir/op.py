@@ -63,7 +63,7 @@ def add_check(
     everywhere = call_before(before, aten._is_all_true.default if is_aten else torch.all, shown)
     check = call_before(before, aten._assert_async.msg, everywhere, encode(site))
     shown.meta = {**meta, key: condition.meta[key]}
-    everywhere.meta = {**meta, key: condition.meta[key].new_empty(())}
+    everywhere.meta = {**meta, key: condition.meta[key].new_empty(()) if is_aten else None}
     check.meta = {**meta, key: None}
     return check
 
