@@ -10,6 +10,7 @@ import random
 import sys
 import textwrap
 import types
+import uuid
 import warnings
 from functools import partial
 
@@ -252,7 +253,8 @@ def plain(value):
 
 def observe(source, inputs, compile, device):
     """For each input: the result or the exception, and all the state afterwards."""
-    module = sys.modules["program"] = types.ModuleType("program")
+    name = f"program_{uuid.uuid4().hex}"  # Dynamo remembers a module by its name.
+    module = sys.modules[name] = types.ModuleType(name)
     exec(PRELUDE + source, vars(module))
     torch._dynamo.reset()
     function, seen = compile(module.program), []

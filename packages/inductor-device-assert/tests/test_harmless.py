@@ -19,7 +19,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from inductor_device_assert import check
+from inductor_device_assert import check, deferred
 from torch._dynamo.exc import TorchDynamoException, Unsupported
 from torch._dynamo.utils import counters
 
@@ -368,10 +368,25 @@ class Frozen(Exception):
 @whole
 def frozen_exception(compiled):
     def program(x):
-        if x.sum() > 0:
-            raise Frozen(3)
+        if (y := x.sum()) > 0:
+            raise Frozen(y.item())
 
-    return attempt(compiled(program), T([1.0]))
+    def in_a_block(x):
+        with deferred():
+            compiled(program)(x * 1)
+
+    return attempt(compiled(program), T([1.0])), attempt(in_a_block, T([1.0]))
+
+
+@whole
+def message_shows_what_was_overwritten(compiled):
+    def program(cache, position, x):
+        old = cache.max()
+        cache[position] = x
+        if (x < 0).any():
+            raise ValueError(f"{old}")
+
+    return attempt(compiled(program), cache := torch.zeros(99, 2), T([1]), T([-1.0, 5])), cache[:2]
 
 
 @broken

@@ -79,6 +79,7 @@ def test_template_epilogue(gpu, generated_code):
         "max_autotune": True,
         "max_autotune_gemm_backends": "TRITON",
         "benchmark_epilogue_fusion": False,
+        "shape_padding": False,  # Inductor decides on that by timing.
     }
     a, b = (torch.ones(*shape, device=gpu).half() for shape in [(130, 64), (64, 72)])
     code = generated_code(program, a, b, options=options)

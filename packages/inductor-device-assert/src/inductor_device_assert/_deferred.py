@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ContextDecorator
+from types import TracebackType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
-@contextmanager
-def deferred(group: ProcessGroup | None = None) -> Iterator[None]:
+class deferred(ContextDecorator):
     """Run compiled calls on a GPU without waiting for their asserts.
 
     A failure is raised by a later call, at the latest on leaving the block, which waits for the
@@ -23,20 +22,22 @@ def deferred(group: ProcessGroup | None = None) -> Iterator[None]:
     The ranks compare notes before each optimizer step and on leaving the block, and all of them
     raise the error of the lowest rank that failed.
     """
-    from ._runtime.block import enter_block, leave_block
 
-    if group is not None and not hasattr(group, "allreduce"):
-        raise TypeError(
-            f"deferred() takes a ProcessGroup that this rank is in, such as "
-            f"torch.distributed.group.WORLD or mesh.get_group(), not {group!r}"
-        )
-    enter_block(group)
-    raised = None
-    try:
-        yield
-    except BaseException as error:
-        raised = error
-        raise
-    finally:
-        leave_block(group, raised)
-        raised = None
+    # This is no `contextmanager`, which would assign to the attributes of a frozen exception.
+    def __init__(self, group: ProcessGroup | None = None) -> None:
+        if group is not None and not hasattr(group, "allreduce"):
+            raise TypeError(
+                f"deferred() takes a ProcessGroup that this rank is in, such as "
+                f"torch.distributed.group.WORLD or mesh.get_group(), not {group!r}"
+            )
+        self._group = group
+
+    def __enter__(self) -> None:
+        from ._runtime.block import enter_block
+
+        enter_block(self._group)
+
+    def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
+        from ._runtime.block import leave_block
+
+        leave_block(self._group, error)

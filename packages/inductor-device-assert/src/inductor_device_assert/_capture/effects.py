@@ -29,6 +29,7 @@ _PURE_HIGHER_ORDER = ("tag_activation", "wrap", "autograd_function", "flex", "in
 _PURE_HIGHER_ORDER += ("cond", "while_loop", "map", "scan", "associative_scan")  # type: ignore[assignment]
 # These write to a tensor without counting it in the tensor's version.
 _SILENT_WRITERS = ("batch_norm", "instance_norm", "_get_data_attr", "fake_quant", "accumulate_grad")
+_OVERWRITES = ("setitem", "index_put_", "index_copy_", "index_fill_", "copy_", "fill_", "zero_")
 _MAY_DRAW = ("dropout", "gumbel", "attention", "rrelu", "fractional")
 
 
@@ -92,6 +93,24 @@ class Effects:
             for x in map(_example, inputs)
         )
         return self._writes
+
+    def reads_what_it_overwrites(self) -> bool:
+        """Whether an input is read and then overwritten. If only a message needs what was read,
+        Inductor never sees the read, and would take the write for one that can be repeated."""
+        for node in self._root.output.root_tracer.graph.find_nodes(op="placeholder"):
+            if not (torch.is_tensor(x := _example(node)) and x._version):
+                continue
+            reads, overwrites, aliases = [], [], [node]
+            for alias in aliases:
+                for user in alias.users:
+                    if _name(user) in _OVERWRITES and user.args[0] is alias:
+                        overwrites.append(user)
+                    elif torch.is_tensor(y := _example(user)):
+                        is_view = y.untyped_storage() is x.untyped_storage()
+                        (aliases if is_view and user not in aliases else reads).append(user)
+            if reads and overwrites and min(reads) < max(overwrites):
+                return True
+        return False
 
     def _scan(self) -> None:
         for node in self._new_nodes():

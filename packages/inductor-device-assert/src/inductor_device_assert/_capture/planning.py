@@ -185,6 +185,8 @@ def _register(check: Check, is_plain: bool) -> dict[str, Any]:
     if trace.failure_path is None:
         trace.failure_path = FailurePath(trace.root.f_code, trace.root.f_globals)
     intact = "wanted" if is_plain else "needed" if check.runs_again or check.replays else ""
+    if check.needs >= Needs.CONTENTS and trace.effects.reads_what_it_overwrites():
+        intact = "untouched"
     number = trace.failure_path.add(check)
     return {"number": number, "is_outline": bool(check.needs), "intact_inputs": intact}
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -33,8 +33,20 @@ def run_again(
     kwargs = dict(zip(names[positional:named], values[positional:named], strict=True))
     kwargs |= values[len(names) - 1] if code.co_flags & inspect.CO_VARKEYWORDS else {}
     function = FunctionType(code, scope, closure=tuple(values[len(names) :]))
-    with _nothing_compiled(), block:
-        return function(*args, **kwargs)
+    # Dynamo inlined any `torch.compile` inside the frame. Here it would compile by itself.
+    torch_state: Any = eval_frame
+    with _lock:
+        if not isinstance(stance := torch_state._stance, _Stance):
+            stance = torch_state._stance = _Stance(stance)
+        stance.threads.append(threading.get_ident())
+    try:
+        with block:
+            return function(*args, **kwargs)
+    finally:
+        with _lock:
+            stance.threads.remove(threading.get_ident())
+            if not stance.threads and torch_state._stance is stance:
+                torch_state._stance = stance.outer
 
 
 class _Stance:
@@ -47,20 +59,3 @@ class _Stance:
     def __getattr__(self, name: str) -> object:
         is_eager = name == "stance" and threading.get_ident() in self.threads
         return "force_eager" if is_eager else getattr(self.outer, name)
-
-
-@contextmanager
-def _nothing_compiled() -> Iterator[None]:
-    """Dynamo inlined any `torch.compile` inside the frame. Here it would compile by itself."""
-    torch_state: Any = eval_frame
-    with _lock:
-        if not isinstance(stance := torch_state._stance, _Stance):
-            stance = torch_state._stance = _Stance(stance)
-        stance.threads.append(threading.get_ident())
-    try:
-        yield
-    finally:
-        with _lock:
-            stance.threads.remove(threading.get_ident())
-            if not stance.threads and torch_state._stance is stance:
-                torch_state._stance = stance.outer

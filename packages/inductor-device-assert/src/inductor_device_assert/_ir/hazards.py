@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from .conditions import packet
-from .fx import arguments, is_mutable, name_of, named
+from .fx import arguments, name_of, named
 
 aten = torch.ops.aten
 
@@ -126,10 +126,10 @@ def must_not_run(node: Node) -> bool:
 
 
 def acts_on_the_world(node: Node) -> bool:
-    """Whether the op is there for an effect that is not a write to one of its arguments."""
+    """Whether the op may be there for its effect. Some declare a write only in order to be kept."""
     op: Any = node.target
     is_for_effect = _is_custom(op) and (not op._schema.returns or node.is_impure())
-    return name_of(node) in ("print", "with_effects") or (is_for_effect and not is_mutable(op))
+    return name_of(node) in ("print", "with_effects") or is_for_effect
 
 
 def _is_custom(op: object) -> bool:

@@ -29,4 +29,5 @@ class Site:
     is_outline: bool = False
     """Whether the real error depends on the call, so that `kind` and `args` only outline it."""
     intact_inputs: str = ""
-    """Whether the failure path has "needed" or only "wanted" the inputs as before the call."""
+    """Whether a second run has "wanted" or "needed" the inputs as they were before the call, but
+    for writes that it can repeat. "untouched" rules those out too."""

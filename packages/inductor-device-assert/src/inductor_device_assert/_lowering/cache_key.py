@@ -42,7 +42,7 @@ def register(patches: Patches) -> None:
 @contextmanager
 def covering_decompositions(gm: GraphModule) -> Iterator[None]:
     """The asserts that decompositions will add don't exist yet, but their lines must count."""
-    nodes = (node for node in all_nodes(gm) if name_of(node).partition(".")[0] in _asserting_ops())
+    nodes = (node for node in all_nodes(gm) if name_of(node).partition(".")[0] in asserting_ops())
     token = _decomposed.set(tuple(str(Place.of(node.meta)) for node in nodes))
     try:
         yield
@@ -51,7 +51,7 @@ def covering_decompositions(gm: GraphModule) -> Iterator[None]:
 
 
 @functools.cache
-def _asserting_ops() -> set[str]:
+def asserting_ops() -> set[str]:
     """The names of the ops whose decompositions assert, such as `one_hot`."""
     names = set()
     for name, function in vars(decompositions).items():

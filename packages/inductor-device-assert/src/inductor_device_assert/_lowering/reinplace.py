@@ -27,10 +27,12 @@ _OVERWRITES = {aten.index_put, aten.index_copy, aten.slice_scatter, aten.select_
 def reinplace_ops(original: Function, updater: object, graph: Graph, **kwargs: object) -> None:
     sites = {node: site for node, site in checks(graph).items() if site.intact_inputs}
     writes = calls(graph, aten.copy_.default) if sites else []
-    inputs = [w.args[0] for w in writes if w.args[0].op == "placeholder" and not _is_repeatable(w)]
+    if all(site.intact_inputs != "untouched" for site in sites.values()):
+        writes = [write for write in writes if not _is_repeatable(write)]
+    inputs = [write.args[0] for write in writes if write.args[0].op == "placeholder"]
 
     # A later reader of an input's old value keeps Inductor from writing to it in place.
-    needing = [node for node, site in sites.items() if site.intact_inputs == "needed"]
+    needing = [node for node, site in sites.items() if site.intact_inputs != "wanted"]
     readers = []
     for target in inputs if needing else ():
         with graph.inserting_after(max(needing)):

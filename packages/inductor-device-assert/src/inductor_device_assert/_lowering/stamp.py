@@ -18,7 +18,7 @@ from .._ir.message import fields
 from .._ir.op import CHECK, FUNCTIONAL, STATEMENT, add_check, assert_nodes
 from .._ir.place import Place
 from .._ir.site import Site
-from .cache_key import covering_decompositions
+from .cache_key import asserting_ops, covering_decompositions
 
 aten = torch.ops.aten
 
@@ -76,8 +76,8 @@ def _is_exported(node: Node) -> bool:
 
     Code that means to trap calls `torch._assert_async`, and a decomposed op keeps its own name.
     """
-    written_as = node.meta.get("torch_fn") or ("assert",)
-    return node.target is aten._assert_async.msg and "assert" in written_as[0]
+    written_as = (node.meta.get("torch_fn") or ("", ""))[1].split(".")
+    return node.target is aten._assert_async.msg and asserting_ops().isdisjoint(written_as)
 
 
 def _stamp_check(node: Node, *args: Any) -> None:
