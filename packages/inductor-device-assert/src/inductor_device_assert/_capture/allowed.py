@@ -33,7 +33,8 @@ _OPCODE_FAMILIES = ("JUMP_", "POP_JUMP_", "LOAD_FAST", "STORE_FAST", "UNARY_")
 
 _BUILTINS = """
     abs all any ascii bool callable dict enumerate float format getattr hasattr int isinstance
-    issubclass iter len list max min next range repr reversed round slice sorted str sum super tuple type zip
+    issubclass iter len list max min next range repr reversed round slice sorted str
+    sum super tuple type zip
 """
 BUILTINS = [getattr(builtins, name) for name in _BUILTINS.split()]
 """These have no effect, except that some use up an iterator."""
