@@ -540,6 +540,16 @@ def later_op_raises(compiled):
 
 
 @broken
+def integer_that_has_become_dynamic(compiled):
+    def program(x, n):
+        torch._assert(n < 9, "large")
+        return x + 1
+
+    function = compiled(program)
+    return [attempt(function, T(1), n) for n in (2, 10, 3)]
+
+
+@broken
 def lazy_module_ignores_a_rejected_input(compiled):
     layer = torch.nn.LazyLinear(2)
     function = compiled(lambda x: positive(x, "x") or layer(x).shape)

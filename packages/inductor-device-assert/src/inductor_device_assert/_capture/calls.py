@@ -12,6 +12,7 @@ import torch
 from torch._dynamo import symbolic_convert
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
 from torch._dynamo.variables import (
+    SymNodeVariable,
     UserDefinedClassVariable,
     UserDefinedObjectVariable,
     UserFunctionVariable,
@@ -167,10 +168,16 @@ def _as_branch(tx: Translator, function: Any, args: list[Any], kwargs: dict[str,
     elif stand_in is torch_asserts.check_all_with:
         fits = condition.is_tensor() and scalars.example(condition).dtype == torch.bool
     else:
-        fits = type(condition) is Scalar or condition.is_tensor()
+        # Stock fails to compile a call whose condition is symbolic and false for this input.
+        fits = type(condition) is Scalar or condition.is_tensor() or _is_false_symbol(condition)
     if not fits:
         return None
     return _inline(tx, stand_in, [SourcelessBuilder.create(tx, _default_message()), *args], kwargs)
+
+
+def _is_false_symbol(condition: VariableTracker) -> bool:
+    node = condition.sym_num.node if isinstance(condition, SymNodeVariable) else None
+    return node is not None and node.hint is not None and not node.hint
 
 
 @cache

@@ -11,7 +11,7 @@ from .._runtime import eager  # noqa: F401  It implements the op.
 
 
 def _is_exporting() -> bool:
-    """Dynamo calls this rather than trace it. torch 2.11 takes its own to be always true."""
+    """Dynamo calls this rather than trace it. Up to torch 2.16 it lists torch's as always true."""
     return torch.compiler.is_exporting()
 
 

@@ -104,7 +104,7 @@ def _require_private_iterators(attempt: Attempt, operands: object) -> None:
 def _is_iterator(variable: Any) -> bool:
     try:
         kind = variable.python_type() if variable.is_realized() else variable.peek_type()
-    except NotImplementedError:  # A cell has no type, and in some releases nor has an iterator.
+    except NotImplementedError:  # A cell has no type, and nor have some iterators.
         return isinstance(variable, v.IteratorVariable)
     return hasattr(kind, "__next__")
 

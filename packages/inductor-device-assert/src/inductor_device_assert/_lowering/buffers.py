@@ -33,7 +33,7 @@ def elementwise(
 
 
 def is_kind(value: object, kind: str) -> Any:
-    """`isnan` or `isinf`. torch 2.11 compiles those to a loop over the lanes of a vector."""
+    """`isnan` or `isinf`. torch 2.11 to 2.16 compile those to a loop over the lanes of a vector."""
     if kind == "nan":
         return ops.ne(value, value)
     return ops.eq(ops.abs(value), ops.constant(math.inf, torch.float32))

@@ -68,7 +68,7 @@ def _may_share_kernel(first: BaseSchedulerNode, second: BaseSchedulerNode) -> bo
         return not (_holds(first, _READERS) or _holds(second, _READERS))
     are_reductions = first.is_reduction() and second.is_reduction()
     if are_reductions and first.is_split_scan() != second.is_split_scan():
-        return False  # torch 2.11 refuses this only in its log, and then crashes.
+        return False  # torch 2.11 and 2.12 refuse this only in their log, and then crash.
     if second.is_template():  # A prologue sees each element many times, padding included.
         return not _uses_record(first)
     if first.is_extern() or (first.is_template() and not _is_triton_template(first)):
@@ -83,7 +83,7 @@ def _is_triton_template(node: BaseSchedulerNode) -> bool:
 def reorder_loops(
     original: Function, scheduler: Scheduler, first: BaseSchedulerNode, second: BaseSchedulerNode
 ) -> int:
-    """torch 2.11 crashes here on a fused foreach kernel, such as an optimizer's."""
+    """torch 2.11 crashes here on a fused foreach kernel, and up to 2.16 has no guard for one."""
     if state_of(V.graph) and (first.is_foreach() or second.is_foreach()):
         return -1
     return original(scheduler, first, second)
