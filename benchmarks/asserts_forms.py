@@ -53,10 +53,35 @@ def loop(form, x):
     return step
 
 
+DECODE = """
+def decode(keys, values, position, x, weight):
+    q, k, v = (x @ weight).chunk(3, -1)
+    keys.index_copy_(0, position, k)
+    values.index_copy_(0, position, v)
+    y = (q @ keys.T).softmax(-1) @ values
+    step = 0
+    {}
+    return y
+"""
+
+
+def decode(form):
+    """The check follows writes to a KV cache, so its failure would need a second run."""
+    scope = {"torch": torch}
+    exec(DECODE.format(form), scope)
+    keys, values, x = torch.randn(1024, 256), torch.randn(1024, 256), torch.randn(1, 256)
+    args = keys, values, torch.tensor([5]), x, torch.randn(256, 768) / 16
+    step = partial(compile_alone(scope["decode"]), *args)
+    for _ in range(3):
+        step()
+    return step
+
+
 def main():
     torch.set_num_threads(2)
     x, forms = torch.randn(1024, 1024), [form for group in GROUPS for form in group]
     ours = {form: loop(form, x) for form in ["pass", *forms]}
+    decoding = {form: decode(form) for form in ["pass", *GROUPS[0][:4]]}
     inductor_device_assert.uninstall()
     stock = {form: loop(form, x) for form in ["pass", *forms] if not form.startswith("check")}
     # Apart, since a step that falls back to eager slows down the one that is timed after it.
@@ -66,6 +91,10 @@ def main():
     for form in forms:
         theirs = f"{1 + stock[form]:.1f}" if form in stock else ""
         print(f"{form:<76}{theirs:>8}{1 + ours[form]:>8.2f}")
+    base, ours = overheads(decoding, rounds=200, seconds=0.002)
+    print(f"\nA decode step. Time over that of no check, {base * 1e6:.0f} us")
+    for form, overhead in ours.items():
+        print(f"{form:<84}{1 + overhead:>8.3f}")
 
 
 if __name__ == "__main__":

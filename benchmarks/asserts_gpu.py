@@ -72,6 +72,24 @@ def blocks(check, tokens=(8, 1024), mode=None, width=2048):
     return partial(compile_alone(forward, mode=mode), torch.randn(*tokens, width, **ON_GPU))
 
 
+def decode(check, width=2048):
+    """Each layer writes to its cache before its checks, so a failure would need a second run."""
+    with torch.device("cuda"):
+        layers = nn.ModuleList(Block(width) for _ in range(8)).bfloat16().requires_grad_(False)
+        position = torch.tensor([5])
+    for layer in layers:
+        layer.register_buffer("cache", torch.zeros(1, 4096, width, **ON_GPU))
+
+    def forward(x, position):
+        for layer in layers:
+            layer.cache.index_copy_(1, position, x)
+            x = layer(x + layer.cache[:, :1], check)
+        return x
+
+    x = torch.randn(1, 1, width, **ON_GPU)
+    return partial(compile_alone(forward, mode="reduce-overhead"), x, position)
+
+
 def llama(check, train=False, **options):
     """Checks the output of each layer, and of each projection and norm in it: 41 in all."""
     config = LlamaConfig(
@@ -124,6 +142,7 @@ MAKERS = {name: partial(variants, workload) for name, workload in WORKLOADS.item
     "one token, `if ...: raise`": partial(
         variants, WORKLOADS["8 blocks, one token, CUDA graphs"], if_raise
     ),
+    "one token, a cache, `if ...: raise`": partial(variants, decode, if_raise),
     "Llama training, inductor_checked": checked_backend,
 }
 
