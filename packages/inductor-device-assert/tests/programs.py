@@ -100,6 +100,7 @@ CONDITIONS = [
     "-n.item() < 2**63",
     "n.item() * n.item() - 1 < 10**30",
     "n.item() <= 2.0**53",
+    "int({v}.sum()) > -500",
     "n.item() == float(n.item())",
 ]
 FORKS = ["x[0, 0] > 0", "x[1, 1] < 0", "i[0] == 0", "{v}.isnan().any()", "x.sum().item() > 0"]

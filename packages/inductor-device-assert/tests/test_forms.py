@@ -28,6 +28,13 @@ def is_clean(x):
         return False
     return (x > 0).all()
 
+def in_range(x):
+    least = x.min().item()
+    return (
+        least > 0
+        and x.max() < 9
+    )
+
 def has_nan(x):
     return bool(x.isnan().any())
 
@@ -76,6 +83,9 @@ CONDITIONS = [
     "assert (x > 0).sum().item() == len(x), 'count'",
     "assert (x > 0).all().item() and float(x.max()) < 9",
     "assert math.isfinite(x.sum().item()) and not math.isnan(x[0])",
+    "assert int(x.min()) > 0, 'truncated'",
+    "assert in_range(x), 'a helper of several lines'",
+    "torch._check(cond=x.min().item() > 0, message=lambda: 'keywords')",
     "assert all((part > 0).all() for part in x.unbind()), 'all'",
     "assert not any(part.isnan() for part in x.unbind()), 'any'",
     "assert is_clean(x) and not has_nan(x), 'helpers'",
@@ -212,6 +222,9 @@ NEED_STRICT = (
     "bool(",
     "float(",
     "math.",
+    "int(",
+    "in_range",
+    "cond=",
     "all((",
     "any(p",
     "is_clean",

@@ -304,6 +304,15 @@ def test_later_sampling_does_not_crash(as_eager):
     as_eager(program, (T([0.0, 1.0]),), (T([NAN, 1.0]),))
 
 
+def test_later_pooling_by_given_samples_does_not_crash(as_eager):
+    def program(x, samples):
+        assert ((samples >= 0) & (samples < 1)).all(), "bad samples"
+        return F.fractional_max_pool2d(x, 2, output_size=4, _random_samples=samples)
+
+    x = torch.randn(1, 1, 16, 16)
+    as_eager(program, (x, torch.full((1, 1, 2), 0.3)), (x, torch.full((1, 1, 2), NAN)))
+
+
 def test_a_later_item_is_not_used(as_eager):
     def program(n):
         assert (n >= 0).all(), "negative size"

@@ -10,7 +10,7 @@ from ._error import DeviceAssertionError
 from ._install import install, status, uninstall
 
 if TYPE_CHECKING:
-    from ._capture.elementwise import check
+    from ._capture.public_check import check
 
 __all__ = ["DeviceAssertionError", "check", "deferred", "install", "status", "uninstall"]
 
@@ -18,7 +18,7 @@ __all__ = ["DeviceAssertionError", "check", "deferred", "install", "status", "un
 def __getattr__(name: str) -> object:
     if name != "check":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from ._capture.elementwise import check
+    from ._capture.public_check import check
 
     globals()[name] = check
     return check

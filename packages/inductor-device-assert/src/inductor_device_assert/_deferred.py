@@ -33,11 +33,11 @@ class deferred(ContextDecorator):
         self._group = group
 
     def __enter__(self) -> None:
-        from ._runtime.block import enter_block
+        from ._runtime.deferred_block import enter_block
 
         enter_block(self._group)
 
     def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
-        from ._runtime.block import leave_block
+        from ._runtime.deferred_block import leave_block
 
         leave_block(self._group, error)

@@ -1,11 +1,11 @@
 """Dynamo and export: turn a branch that can only raise into a check in the graph.
 
-Spellings, which is where a new one goes:
+An *arm* is the code on one side of a branch. The ways to write a check, where a new one goes:
 
 branches       a branch on a tensor, read through `flow`
-calls          `torch._assert`, `.item()` and other calls. `torch_asserts` has some as branches
+calls          `torch._assert`, `.item()` and other calls. `substitutes` stand in for some
 scalars        Python numbers that come from tensors, with the exact arithmetic of `integers`
-elementwise    the public `check`
+public_check   the public `check`
 export         branches in non-strict export, which has real `frames`, judged by `export_safety`
 
 Whether it is safe:
@@ -17,8 +17,8 @@ planning       chooses how the error will be raised, or leaves the check to a gr
 
 The error:
 
-arm, outline   the code that raises, cut out, and run on stand-ins at compile time
-failure_path   on failure, starts a `second_run` with a `tripwire`, or else runs the arm on
-               `variables`, with tensors from a `replay`
+arm, outline   the arm that raises, cut out, and run on dummy values at compile time
+failure_path   on failure, starts a `second_run` of the frame, which a `tripwire` stops at the
+               check. Where it can't, runs the arm on `variables` and tensors from `recompute`
 precompile     keeps Dynamo's own cache apart from stock's
 """

@@ -23,7 +23,7 @@ from . import allowed, scalars, skippable
 from .flow import IS_KNOWN_PYTHON, is_branch
 from .planning import add_branch, as_in_stock, may_break
 from .scalars import Scalar, call, truth
-from .torch_asserts import assert_
+from .substitutes import assert_
 from .trace import Assumption, Attempt, current, position
 
 
@@ -74,6 +74,7 @@ def _branch(original: Function, tx: Translator, jump: Instruction) -> None:
         return original(tx, jump)  # Stock learns the symbol's range from it.
     trace.refusal = ""
     if not scalars.has_truth(condition):
+        trace.refusal = "its condition does not have exactly one element"
         if is_plain and not may_break(tx):
             return as_in_stock(tx, partial(original, tx, jump))
     elif len(raising := flow.raising_arms(at)) == 1:
@@ -86,6 +87,7 @@ def _branch(original: Function, tx: Translator, jump: Instruction) -> None:
             return None
         if (join := flow.join(at)) is not None and attempt.begin(tx):
             return _trace_both(tx, attempt, jump, join)
+        trace.refusal = trace.refusal or "the branch decides more than whether to raise"
     return _as_plain_branch(original, tx, jump)
 
 
@@ -108,7 +110,7 @@ def _trace_both(tx: Any, attempt: Attempt, jump: Instruction, join: Hashable) ->
     trace, condition, at = current(), tx.stack[-1], position(tx)
     flow, stack = trace.flow(tx), list(tx.stack)
     ends = {}
-    with skippable.skippable(attempt, survivors=tx):
+    with skippable.skippable(attempt, outer_frame=tx):
         for value in (True, False):
             tx.stack[:], tx.instruction_pointer = stack, at + 1
             _take(tx, jump, value)
@@ -142,14 +144,14 @@ def _return_early(tx: Any, attempt: Attempt, jump: Instruction) -> bool:
         return False
     outer = trace.skipped_from[-1] if trace.skipped_from else None
     is_first = outer is None or outer.tx is not tx
-    if outer and not is_first and outer.survivors is tx:
+    if outer and not is_first and outer.outer_frame is tx:
         return False
     start = len(trace.assumptions)
     trace.assumptions.append(Assumption(tx, at, condition, not returns_if, results[returns_if]))
     _take(tx, jump, not returns_if)
     if not is_first:
         return True
-    with skippable.skippable(attempt, survivors=tx.parent):
+    with skippable.skippable(attempt, outer_frame=tx.parent):
         while tx.step():
             pass
         while len(trace.assumptions) > start:

@@ -15,22 +15,21 @@ from torch._dynamo.variables import (
     SymNodeVariable,
     UserDefinedClassVariable,
     UserDefinedObjectVariable,
-    UserFunctionVariable,
     VariableTracker,
 )
 from torch._dynamo.variables.builder import SourcelessBuilder
 from torch._dynamo.variables.misc import DebuggingVariable
-from torch.distributions import Distribution
+from torch.distributions import Distribution, constraints
 from torch.distributions.utils import lazy_property
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from .._install.patches import Function
 from .._ir.op import CHECK
 from . import scalars, skippable
-from . import torch_asserts as torch_asserts
+from . import substitutes as substitutes
 from .flow import is_call
 from .planning import add_call, as_in_stock, assumed, mark, may_break
-from .scalars import Scalar, call, is_single
+from .scalars import Scalar, call, inline, is_single
 from .trace import Attempt, current, position
 
 # A new function or method that makes a Python scalar from tensors goes in these two.
@@ -41,17 +40,19 @@ _MAKERS: dict[str, Any] = {
     "allclose": scalars.allclose,
 }
 _FUNCTIONS = {torch.is_nonzero: "is_nonzero", torch.equal: "equal", torch.allclose: "allclose"}
-# A new checking function goes here, with its branch in `torch_asserts` and its error's type.
+# A new function that can be written with the forms that are captured already goes here.
+_SUBSTITUTES: dict[object, object] = {constraints.is_dependent: substitutes.is_dependent}
+# A new checking function goes here, with its branch in `substitutes` and its error's type.
 _CHECKS: dict[Any, tuple[Any, ...]] = {
-    torch._assert: (torch_asserts.assert_,),
-    torch._check: (torch_asserts.check_with, RuntimeError),
-    torch._check_index: (torch_asserts.check_with, IndexError),
-    torch._check_value: (torch_asserts.check_with, ValueError),
-    torch._check_type: (torch_asserts.check_with, TypeError),
-    torch._check_not_implemented: (torch_asserts.check_with, NotImplementedError),
-    torch._check_with: (torch_asserts.check_with,),
-    torch._check_tensor_all: (torch_asserts.check_all_with, RuntimeError),
-    torch._check_tensor_all_with: (torch_asserts.check_all_with,),
+    torch._assert: (substitutes.assert_,),
+    torch._check: (substitutes.check_with, RuntimeError),
+    torch._check_index: (substitutes.check_with, IndexError),
+    torch._check_value: (substitutes.check_with, ValueError),
+    torch._check_type: (substitutes.check_with, TypeError),
+    torch._check_not_implemented: (substitutes.check_with, NotImplementedError),
+    torch._check_with: (substitutes.check_with,),
+    torch._check_tensor_all: (substitutes.check_all_with, RuntimeError),
+    torch._check_tensor_all_with: (substitutes.check_all_with,),
 }
 
 
@@ -107,8 +108,8 @@ def _special(
         if type(scalar) is not Scalar and function is not abs and _is_tensor(scalar):
             scalar = _from_tensor(tx, "item", args, {})
         return scalars.FUNCTIONS[function](tx, scalar) if type(scalar) is Scalar else None
-    if function is torch.distributions.constraints.is_dependent:
-        return _inline(tx, torch_asserts.is_dependent, args, kwargs)
+    if function in _SUBSTITUTES:
+        return inline(tx, _SUBSTITUTES[function], args, kwargs)
     if function is getattr and tx.f_code is Distribution.__init__.__code__:
         return _lazy_property(*args)
     if function is torch._assert_async and trace.assumptions and args and not kwargs:
@@ -123,10 +124,6 @@ def _lazy_property(owner: Any, name: Any) -> Any:
     found = inspect.getattr_static(getattr(owner, "value", None), name.as_python_constant(), None)
     is_lazy = isinstance(owner, UserDefinedClassVariable) and isinstance(found, lazy_property)
     return UserDefinedObjectVariable(copy.copy(found)) if is_lazy else None
-
-
-def _inline(tx: Translator, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    return tx.inline_user_function_return(UserFunctionVariable(function), args, kwargs)
 
 
 def _is_tensor(variable: Any) -> bool:
@@ -147,7 +144,7 @@ def _from_tensor(tx: Translator, name: str, args: list[Any], kwargs: dict[str, o
             items[node] = attempt
         with attempt.trying():
             return _MAKERS[name](tx, attempt, *args, **kwargs)
-    # Stock learns from a check on `t.item()` what a later `t.item()` can be, and may need to.
+    # If one `.item()` of a tensor is left to stock, all are, so that it learns the value's range.
     if is_item and (earlier := items.get(node)):
         earlier.give_up()
     items[node] = None
@@ -155,24 +152,24 @@ def _from_tensor(tx: Translator, name: str, args: list[Any], kwargs: dict[str, o
 
 
 def _as_branch(tx: Translator, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    stand_in, *bound = _CHECKS[function]
+    substitute, *bound = _CHECKS[function]
     args = [*(SourcelessBuilder.create(tx, value) for value in bound), *args]
-    position = 0 if stand_in is torch_asserts.assert_ else 1
-    condition = args[position] if len(args) > position else None
+    at, keyword = (0, "condition") if substitute is substitutes.assert_ else (1, "cond")
+    condition = args[at] if len(args) > at else kwargs.get(keyword)
     if condition is None:
         return None
-    if stand_in is torch_asserts.check_with:
+    if substitute is substitutes.check_with:
         # An exported program keeps torch's own form, from which its readers learn an int's range.
         fits = type(condition) is Scalar and condition.kind is bool
         fits = fits and not (current().is_exporting and condition.attempt.is_integer)
-    elif stand_in is torch_asserts.check_all_with:
+    elif substitute is substitutes.check_all_with:
         fits = condition.is_tensor() and scalars.example(condition).dtype == torch.bool
     else:
         # Stock fails to compile a call whose condition is symbolic and false for this input.
         fits = type(condition) is Scalar or condition.is_tensor() or _is_false_symbol(condition)
     if not fits:
         return None
-    return _inline(tx, stand_in, [SourcelessBuilder.create(tx, _default_message()), *args], kwargs)
+    return inline(tx, substitute, [SourcelessBuilder.create(tx, _default_message()), *args], kwargs)
 
 
 def _is_false_symbol(condition: VariableTracker) -> bool:

@@ -100,7 +100,8 @@ class Effects:
         for node in self._root.output.root_tracer.graph.find_nodes(op="placeholder"):
             if not (torch.is_tensor(x := _example(node)) and x._version):
                 continue
-            reads, overwrites, aliases = [], [], [node]
+            reads: list[Node] = []
+            overwrites, aliases = [], [node]
             for alias in aliases:
                 for user in alias.users:
                     if _name(user) in _OVERWRITES and user.args[0] is alias:

@@ -161,7 +161,7 @@ def _add_check(
     holds = _truth(condition, want)
     for detour in _open_detours():
         holds = torch.logical_or(holds, detour.skipped)
-    detours, export.detours = export.detours, []  # No other assert may run in one.
+    detours, export.detours = export.detours, []  # A detour would refuse this op.
     torch._assert_async(holds, outline.message)
     export.detours = detours
     return True

@@ -27,11 +27,11 @@ from torch.fx import GraphModule
 
 from .._install.patches import Function, Patches
 from .._ir.fx import calls, graphs
-from .._runtime.block import current_block
+from .._runtime.deferred_block import current_block
 from .._runtime.failure import Explain, Failure, claim
 from .arm import Arm
 from .outline import Needs, StandIns
-from .replay import Replay, evidence
+from .recompute import Recomputer, evidence
 from .second_run import argument_names, run_again
 from .trace import current
 from .tripwire import Spot, Tripwire
@@ -55,7 +55,7 @@ class Check:
     spot: Spot | None
     arm: Arm | None = None
     variables: Variables | None = None
-    replays: bool = False
+    recomputes: bool = False
     loses_effects: bool = False
     is_reused: bool = False
     """Whether it is in a region that is traced once and run many times."""
@@ -70,7 +70,7 @@ class FailurePath:
         self.checks: list[Check] = []
         self.sources: dict[Source, int] = {}
         """What the messages read from outside the graph. They follow the graph's own arguments."""
-        self.replay: Replay | None = None
+        self.recomputer: Recomputer | None = None
         self.repeats_any_error = False
         """Whether an op's error gets a second run too. Stock's graph break would have made the
         changes that come before a check, whatever fails after it."""
@@ -126,7 +126,7 @@ class FailurePath:
         if not check.runs_again:
             raise failure.error(self._explainer(args))
         substitute: Callable[[], BaseException]
-        substitute = partial(failure.error, self._explainer(args, may_replay=False))
+        substitute = partial(failure.error, self._explainer(args, may_recompute=False))
         tripwire = check.spot and Tripwire(check.spot, substitute)
         lines = {
             (failure.site.place.filename, failure.site.place.lineno),
@@ -150,13 +150,13 @@ class FailurePath:
             del described
         raise substitute()
 
-    def _explainer(self, args: Sequence[object], may_replay: bool = True) -> Explain:
+    def _explainer(self, args: Sequence[object], may_recompute: bool = True) -> Explain:
         """It may run many calls later, by when a global such as a step counter has moved on."""
         then = {key: scope.get(key[1]) for key, scope in self._globals.items()}
-        return partial(self._run_arm, args, then, self.replay if may_replay else None)
+        return partial(self._run_arm, args, then, self.recomputer if may_recompute else None)
 
     def _run_arm(
-        self, args: Sequence[object], then: Any, replay: Replay | None, number: int
+        self, args: Sequence[object], then: Any, recomputer: Recomputer | None, number: int
     ) -> BaseException | None:
         check, split = self.checks[number], len(args) - len(self.sources)
         if not (check.needs and check.arm and (variables := check.variables)):
@@ -167,7 +167,7 @@ class FailurePath:
             return real | moved if moved else real
 
         kind = variables.outline.type
-        found = replay.run(number, args[:split]) if replay and check.replays else None
+        found = recomputer.run(number, args[:split]) if recomputer and check.recomputes else None
         computed = found or list(map(StandIns(trust_numbers=True).tensor, variables.examples))
         loaded = [args[split + self.sources[source]] for source in variables.sources]
         try:
@@ -201,8 +201,8 @@ def before_backend(
         path.repeats_any_error = (
             trace.departs and is_lost and changes_nothing and not trace.lacks_eager
         )
-        if any(check.replays for check in path.checks):
-            path.replay = Replay(gm)
+        if any(check.recomputes for check in path.checks):
+            path.recomputer = Recomputer(gm)
             for module in graphs(gm):
                 for node in calls(module.graph, evidence):
                     module.graph.erase_node(node)

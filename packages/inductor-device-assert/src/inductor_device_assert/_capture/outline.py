@@ -18,7 +18,7 @@ import torch
 from . import allowed
 
 _LITERALS = (str, int, float, bool, bytes, type(None), torch.dtype, torch.device)
-# The first run on stand-ins as they do on anything. The others would give a stand-in away.
+# `_PURE` builtins run for real on a stand-in. `_CONVERSIONS` would reveal it, and get one too.
 _PURE = {abs, ascii, callable, dict, format, len, list, max, min, repr, round, sorted, str, tuple}
 _CONVERSIONS = {bool, float, int, type}
 _OPERATORS = "abs add and eq floordiv ge getitem gt invert le lt matmul mod mul ne neg or pow sub"

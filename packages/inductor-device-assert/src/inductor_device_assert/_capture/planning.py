@@ -26,7 +26,7 @@ from .failure_path import Check, FailurePath
 from .flow import is_branch, is_call, line_of
 from .handlers import has_cleanup, may_catch
 from .outline import Needs, Outline
-from .replay import evidence
+from .recompute import evidence
 from .scalars import call, truth
 from .trace import caller_of, current, outwards, position
 from .tripwire import Call, Spot
@@ -41,7 +41,10 @@ _NOT_IN_EAGER = (
 
 
 def assumed(tx: Translator, condition: Any) -> Any:
-    """The condition, made true wherever eager would not have tested it. None is false."""
+    """The condition, made true wherever eager would not have tested it.
+
+    None stands for a check that fails whenever it is reached.
+    """
     for assumption in current().assumptions:
         skipped = truth(tx, assumption.condition, not assumption.value)
         condition = skipped if condition is None else call(tx, torch.logical_or, condition, skipped)
@@ -56,7 +59,7 @@ def add_branch(
 ) -> bool:
     """Check `holds()` in place of a raising arm. Returns False if Python has to do it.
 
-    `is_plain` says that stock torch would put this check in the graph too.
+    `is_plain` says that it is an `assert` which stock torch would put in the graph too.
     """
     trace = current()
     flow = trace.flow(tx)
@@ -74,7 +77,7 @@ def add_branch(
 
     condition = assumed(tx, holds and holds()).as_proxy()
     fields = _register(check, is_plain and not trace.departs)
-    if check.replays:
+    if check.recomputes:
         operands = (fields["number"], condition, *variables.computed)
         tx.output.create_proxy("call_function", evidence, operands, {})
     variables.computed.clear()  # They would keep Dynamo's graph alive.
@@ -142,7 +145,7 @@ def _plan(
         return _refuse("a handler in the compiled code could catch its error")
     if not is_plain:
         trace.captures[id(tx.f_code), at] += 1
-        if can_break and trace.captures[id(tx.f_code), at] > _MAX_CAPTURES:
+        if trace.captures[id(tx.f_code), at] > _MAX_CAPTURES * (1 if can_break else 16):
             trace.stand_aside("it may be all that ends a loop")
         trace.departs = True
     if trace.is_exporting or _is_in_backward(tx):
@@ -167,9 +170,9 @@ def _plan(
     shows_draws = variables and variables.computed and outline.needs >= Needs.CONTENTS
     if can_break and shows_draws and effects.draws():
         return _refuse("its error shows a tensor that a second run would draw anew")
-    replays = bool(shows_tensors and variables and variables.computed and not obstacle)
+    recomputes = bool(shows_tensors and variables and variables.computed and not obstacle)
     spot = _spot(tx, arm) if runs_again and not is_reused else None
-    return Check(runs_again, spot, arm, variables, replays, bool(lost), is_reused)
+    return Check(runs_again, spot, arm, variables, recomputes, bool(lost), is_reused)
 
 
 def _refuse(reason: str) -> Check | None:
@@ -184,7 +187,7 @@ def _register(check: Check, is_plain: bool) -> dict[str, Any]:
     trace = current()
     if trace.failure_path is None:
         trace.failure_path = FailurePath(trace.root.f_code, trace.root.f_globals)
-    intact = "wanted" if is_plain else "needed" if check.runs_again or check.replays else ""
+    intact = "wanted" if is_plain else "needed" if check.runs_again or check.recomputes else ""
     if check.needs >= Needs.CONTENTS and trace.effects.reads_what_it_overwrites():
         intact = "untouched"
     number = trace.failure_path.add(check)
@@ -195,7 +198,7 @@ def _spot(innermost: Translator, arm: Arm | None) -> Spot | None:
     """The last branch or call before the check that eager reaches whatever the data is."""
     trace = current()
     first = trace.assumptions[0] if trace.assumptions else None
-    start = trace.skipped_from[0].survivors if first else innermost
+    start = trace.skipped_from[0].outer_frame if first else innermost
     for tx in outwards(start):
         if not tx.f_code.co_filename.startswith(_NOT_IN_EAGER):
             at = first.position if first and tx is first.tx else position(tx)

@@ -16,6 +16,7 @@ from torch._dynamo.variables import (
     ConstantVariable,
     SymNodeVariable,
     TensorVariable,
+    UserFunctionVariable,
     VariableTracker,
 )
 from torch._dynamo.variables.builder import wrap_fx_proxy
@@ -24,7 +25,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 
 from .._install.patches import Function
 from .._ir.shards import is_sharded
-from . import integers
+from . import integers, substitutes
 from .trace import Attempt, current
 
 _NUMBERS = (bool, int, float)
@@ -47,7 +48,8 @@ class _NoValue(LazyCache):
 
 
 class Scalar(LazyVariableTracker):
-    """Dynamo realizes a lazy variable to do anything with it. Realizing this gives it up.
+    """A Python scalar that is still a tensor. It poses as one of Dynamo's lazy variables, which
+    are realized before any use. So a use that has no hook here restarts the trace without it.
 
     With no `kind`, only the truth of the Python value is known, and `tensor` holds that. After
     integer arithmetic, `tensor` is a tuple of digits with `bits`, as in `integers`.
@@ -86,6 +88,11 @@ def call(tx: Translator, function: Callable[..., Any], *args: object, **kwargs: 
     named = {name: proxy(arg) for name, arg in kwargs.items()}
     node = tx.output.create_proxy("call_function", function, tuple(map(proxy, args)), named)
     return wrap_fx_proxy(tx, node)
+
+
+def inline(tx: Translator, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Have Dynamo trace one of the `substitutes`."""
+    return tx.inline_user_function_return(UserFunctionVariable(function), args, kwargs)
 
 
 def example(variable: Any) -> Any:
@@ -264,8 +271,10 @@ def _convert(kind: type, tx: Translator, scalar: Scalar) -> Scalar:
         return scalar
     if kind is bool:
         tensor = call(tx, torch.ops.aten.to.dtype, truth(tx, scalar), torch.bool)
-    elif scalar.peek_type() is float:
-        scalar.attempt.give_up("it calls int() on a float, which raises for a NaN")
+    elif scalar.peek_type() is float:  # A float64 holds the result exactly, whatever its size.
+        inline(tx, substitutes.require_integer, [ConstantVariable.create(""), scalar], {})
+        scalar.attempt.is_truncated, kind = True, float
+        tensor = call(tx, torch.trunc, _as_float(tx, scalar))
     elif kind is float:
         tensor = _as_float(tx, scalar)
     else:

@@ -19,7 +19,7 @@ from torch.fx import Node, map_arg
 
 from .._install.patches import Function
 from . import allowed
-from .replay import evidence
+from .recompute import evidence
 from .scalars import Scalar
 from .trace import Attempt, current, outwards
 
@@ -37,11 +37,11 @@ _INLINED += (v.PolyfilledFunctionVariable, v.functions.LocalGeneratorFunctionVar
 
 
 @contextmanager
-def skippable(attempt: Attempt, survivors: Translator | None) -> Iterator[None]:
-    """`survivors` is the innermost frame that is still running when this code ends."""
+def skippable(attempt: Attempt, outer_frame: Translator | None) -> Iterator[None]:
+    """`outer_frame` is the innermost frame that is still running when this code ends."""
     tx, trace = attempt.tx, current()
     graph = tx.output.graph
-    before, attempt.survivors = next(iter(reversed(graph.nodes))), survivors
+    before, attempt.outer_frame = next(iter(reversed(graph.nodes))), outer_frame
     trace.skipped_from.append(attempt)
     with attempt.trying():
         yield
@@ -111,7 +111,7 @@ def _is_iterator(variable: Any) -> bool:
 
 def _require_private(attempt: Attempt, item: v.VariableTracker) -> None:
     roots: list[Any] = list(attempt.tx.output.side_effects.store_attr_mutations.values())
-    for tx in outwards(attempt.survivors):
+    for tx in outwards(attempt.outer_frame):
         roots += [tx.symbolic_locals, getattr(tx, "symbolic_cellvars", {}), tx.stack]
     visible = _reachable(roots)
     for generator in [x for x in visible if type(x) is v.functions.LocalGeneratorObjectVariable]:

@@ -26,10 +26,12 @@ from .._install import turn_off_if_misfit
 from .._install.patches import Function
 from .._ir.place import is_library
 from .effects import Effects
-from .flow import IS_KNOWN_PYTHON, Flow, line_of
+from .flow import IS_KNOWN_PYTHON, Flow, is_call, line_of
 
 _MAX_RESTARTS = 40
 """Dynamo refuses a frame after 100 restarts, and needs some of its own."""
+_NEAR = 200
+"""A value may be what a function returns if it is made this many instructions before a `return`."""
 
 
 class _Restart(exc.RestartAnalysis):
@@ -124,13 +126,13 @@ class Trace:
                 frame.entry = entries[frame.line, id(tx.f_code)]
         return frame
 
-    def restart(self) -> NoReturn:
+    def restart(self, reason: str) -> NoReturn:
         self._log.clear()
-        raise _Restart(restart_reason="a value or a branch is more than a check")
+        raise _Restart(restart_reason=f"inductor-device-assert: {reason}")
 
     def stand_aside(self, reason: str) -> NoReturn:
         self.lessons.stands_aside = reason
-        self.restart()
+        self.restart(reason)
 
 
 _current: ContextVar[Trace] = ContextVar("trace")
@@ -181,22 +183,23 @@ def caller_of(tx: Translator) -> Translator | None:
 def _may_reach_check(innermost: Translator) -> bool:
     """Whether a value made here might decide a check. Trying in vain costs a second trace."""
     for tx in outwards(innermost):
-        rest = _rest_of_line(tx)
-        is_argument = any(a.startswith("CALL") and b == "POP_TOP" for a, b in pairwise(rest))
-        if is_argument or current().flow(tx).last_check >= position(tx):
+        at = position(tx)
+        soon = [instruction.opname for instruction in tx.instructions[at + 1 : at + _NEAR]]
+        statement = takewhile(lambda name: not name.startswith(("STORE_", "RETURN_")), soon)
+        # A call whose result is dropped may be a helper such as `require(ok, message)`.
+        is_argument = any(is_call(a) and b == "POP_TOP" for a, b in pairwise(statement))
+        if is_argument or current().flow(tx).last_check >= at:
             return True
-        if "RETURN_VALUE" not in rest and "YIELD_VALUE" not in rest:
+        if "RETURN_VALUE" not in soon and "YIELD_VALUE" not in soon:
             break
     return False
 
 
-def _rest_of_line(tx: Translator) -> list[str]:
-    line, following = line_of(tx.current_instruction), tx.instructions[position(tx) + 1 :]
-    return [i.opname for i in takewhile(lambda i: line_of(i) <= line, following)]
-
-
 class Attempt:
-    """One instruction's attempt to stay in the graph. Once given up, it is not made again."""
+    """One instruction's attempt to stay in the graph. Once given up, it is not made again.
+
+    `TORCH_LOGS=dynamo` shows why, as the reason for a restart.
+    """
 
     def __init__(self, tx: Translator) -> None:
         self.tx = tx
@@ -204,7 +207,9 @@ class Attempt:
         self._key = tx.f_code, position(tx)
         self.is_integer = False
         """Whether it is an `.item()` that stock would make an integer symbol."""
-        self.survivors: Translator | None = None
+        self.is_truncated = False
+        """Whether Python would have made an int of a float that stays a float here."""
+        self.outer_frame: Translator | None = None
         """While it traces code that eager may skip, the innermost frame that outlives that code."""
 
     def begin(self, reader: Translator) -> bool:
@@ -220,8 +225,8 @@ class Attempt:
 
     def give_up(self, reason: str = "") -> NoReturn:
         default = "a value taken from a tensor is used for more than checks"
-        self._trace.lessons.given_up[self._key] = reason or self._trace.refusal or default
-        self._trace.restart()
+        reason = self._trace.lessons.given_up[self._key] = reason or self._trace.refusal or default
+        self._trace.restart(reason)
 
     @contextmanager
     def trying(self) -> Iterator[None]:
@@ -230,4 +235,5 @@ class Attempt:
         except (_Restart, exc.UnspecializeRestartAnalysis, ReturnValueOp):
             raise
         except Exception as error:
-            self.give_up(self._trace.refusal or str(error).partition("\n")[0])
+            cause = str(error).partition("\n")[0]
+            self.give_up(self._trace.refusal or f"it calls what a check may not ({cause})")

@@ -82,7 +82,11 @@ class Variables:
 
     def _recipe(self, variable: Any) -> Recipe:
         if type(variable) is Scalar:
-            if variable.kind is None or not variable.tensor.is_tensor():
+            if (
+                variable.kind is None
+                or variable.attempt.is_truncated
+                or not variable.tensor.is_tensor()
+            ):
                 return self._missing()
             return self._call(lambda tensor: tensor.item(), [variable.tensor])
         if not variable.is_realized():

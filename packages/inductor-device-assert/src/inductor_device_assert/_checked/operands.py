@@ -36,8 +36,6 @@ _INDEXING = _PYTHON_INDEXING | _ALONG_DIM | _EMBEDDINGS | _LOSSES
 
 
 def add_operand_checks(gm: GraphModule, selection: Selection) -> None:
-    if {"index", "div"}.isdisjoint(selection.checks):
-        return
     from_data = data_dependent(gm.graph)
     for node in list(gm.graph.nodes):
         if name_of(node).startswith(("cond", "while_loop")):

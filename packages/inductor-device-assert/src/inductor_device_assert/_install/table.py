@@ -49,25 +49,25 @@ PATCHES = {
         Patch(
             "torch.fx.node:_side_effectful_functions",
             None,
-            "_ir.survival:mark_side_effects",
+            "_ir.keep_alive:mark_side_effects",
             "Keep every overload of the assert ops through dead-code elimination.",
         ),
         Patch(
             "torch.fx.node:Node.is_impure",
             "self impure_random",
-            "_ir.survival:is_impure",
+            "_ir.keep_alive:is_impure",
             "Keep a `cond` or a loop whose result is unused, if it holds a check.",
         ),
         Patch(
             "torch.fx.proxy:_COPY_META_FIELDS",
             None,
-            "_ir.survival:copy_statement_mark",
+            "_ir.keep_alive:copy_statement_mark",
             "Keep the mark of a statement where a backend runs AOTAutograd itself.",
         ),
         Patch(
             "torch.library:register_vmap",
             None,
-            "_ir.survival:add_vmap_rules",
+            "_ir.keep_alive:add_vmap_rules",
             "Give `_assert_async` a `vmap` rule, if it has none.",
         ),
         Patch(

@@ -1,8 +1,13 @@
 """Which ops could do harm if they ran after a failed check, on the data that failed it.
 
-To add an op: if some constant is a safe value for the operand at fault, return that from
-`_safe_value`, and a kernel will swap it in. If none is, list the op in `_SELF_CHECKING`, and the
-host will stop before it. Either way, `is_hazard` must then be true for it.
+Any op that Inductor hands to ATen on the CPU is safe already, since the host raises before it.
+To add another:
+
+- If some constant is a safe value for the operand at fault, put it in `_SAFE_VALUES`. A kernel will
+  swap it in. An index, a probability or an integer divisor is found by `_safe_value`'s own rules.
+- If there is no safe value, list the op in `_SELF_CHECKING`, and the host will stop before it.
+
+Both lists also keep the op out of code that eager may skip, through `is_hazard`.
 """
 
 from __future__ import annotations
@@ -37,6 +42,12 @@ PROBABILITIES = {
     aten.poisson: "self",
 }
 
+# By op: the argument at fault, and its safe value.
+_SAFE_VALUES = {op: (name, 0.5) for op, name in PROBABILITIES.items()} | {
+    aten.fractional_max_pool2d: ("random_samples", 0.5),
+    aten.fractional_max_pool3d: ("random_samples", 0.5),
+}
+
 # These check their inputs against each other, so no fixed value is safe.
 _SELF_CHECKING = {aten.masked_scatter, aten.repeat_interleave, aten.segment_reduce}
 
@@ -62,7 +73,8 @@ def _safe_value(node: Node, position: int, name: str, tensor: Any) -> float | No
         return None if tensor.dtype == torch.uint8 else 0  # That is a mask.
     if position == 1 and is_division(node) and is_integer(tensor):
         return 1
-    return 0.5 if name == PROBABILITIES.get(packet(node)) and torch.is_tensor(tensor) else None
+    argument, value = _SAFE_VALUES.get(packet(node), ("", None))
+    return value if name == argument and torch.is_tensor(tensor) else None
 
 
 def is_hazard(op: Any, args: Any, kwargs: dict[str, object]) -> bool:
@@ -76,7 +88,7 @@ def is_hazard(op: Any, args: Any, kwargs: dict[str, object]) -> bool:
         operands.append(args[1])
     return (
         torch.Tag.nondeterministic_seeded in op.tags
-        or op.overloadpacket in {*_SELF_CHECKING, *PROBABILITIES}
+        or op.overloadpacket in {*_SELF_CHECKING, *_SAFE_VALUES}
         or _checks_result(op.__name__)
         or not (op._schema.returns or op is aten._assert_tensor_metadata.default)
         or any(map(is_integer, operands))

@@ -29,5 +29,9 @@ class Site:
     is_outline: bool = False
     """Whether the real error depends on the call, so that `kind` and `args` only outline it."""
     intact_inputs: str = ""
-    """Whether a second run has "wanted" or "needed" the inputs as they were before the call, but
-    for writes that it can repeat. "untouched" rules those out too."""
+    """Whether the inputs must be as they were before the call, for a second run.
+
+    "wanted"     only if that costs nothing; otherwise there is no second run
+    "needed"     yes, except for writes that the second run can repeat
+    "untouched"  yes, with no exception
+    """

@@ -122,7 +122,7 @@ class Report(RecordWriter):
     """Posts a failure of any check before `code` to the host, or traps."""
 
     since: int
-    """The code at the report before."""
+    """The previous report's `code`."""
     ends_call: bool
 
     @classmethod

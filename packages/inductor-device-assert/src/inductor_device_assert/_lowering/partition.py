@@ -11,8 +11,8 @@ from torch.fx import GraphModule
 from .._install.patches import Function
 from .._ir.fx import bodies, call_before, calls, graphs
 from .._ir.hazards import has_unsafe_operand
+from .._ir.keep_alive import HAS_USERS
 from .._ir.op import SHOWN, assert_nodes, library
-from .._ir.survival import HAS_USERS
 from . import client
 from .state import condition_device, triton_device
 

@@ -23,7 +23,7 @@ from .._ir import hazards
 from .._ir.fx import bodies
 from .._ir.message import ascii_text
 from .._ir.site import Site
-from .._runtime.steps import TEST_ON_HOST
+from .._runtime.wrapper_calls import TEST_ON_HOST
 from .buffers import Check, FlagSetter, Gate, elementwise
 from .state import CPP, TRITON, State, state_of
 from .timeline import CPU, Timeline
@@ -140,7 +140,8 @@ class Protector:
             self._timeline.stop([CPP], code)
             self._timeline.report(code)
         elif isinstance(operation, ir.FallbackKernel) and operation.get_device() == CPU:
-            self._timeline.stop([CPP], code)  # It is free, and the op's own error can't come first.
+            # A stop costs nothing on the CPU, and puts the check's error before the op's own.
+            self._timeline.stop([CPP], code)
         else:
             return False
         return True

@@ -14,7 +14,7 @@ from torch._inductor.utils import IndentedBuffer
 from torch._inductor.virtualized import V
 
 from .._install.patches import Function
-from .._runtime.steps import TEST_ON_HOST
+from .._runtime.wrapper_calls import TEST_ON_HOST
 from . import host_code
 from .host_code import DEVICE_RECORD
 from .state import state_of

@@ -12,7 +12,7 @@ import torch
 
 from .._ir.encoding import decode
 from . import threads
-from .block import Block, current_block
+from .deferred_block import Block, current_block
 from .layout import Diagnosis, Layout
 from .mailbox import Record, first_error
 

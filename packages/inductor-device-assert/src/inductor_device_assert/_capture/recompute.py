@@ -33,7 +33,7 @@ class _Stop(Exception):
     pass
 
 
-class Replay:
+class Recomputer:
     """A copy of Dynamo's graph, whose `evidence` nodes hand over what each message shows."""
 
     def __init__(self, gm: GraphModule) -> None:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class Block:
     def __init__(self) -> None:
         self.number = next(n for n in itertools.count(1) if _open.setdefault(n, self) is self)
-        """The lowest that no other open block has."""
+        """This block's id, which is the smallest that is not in use."""
         self.group: ProcessGroup | None = None
         """With a process group, no rank may raise until all do: the others would wait for it."""
         self.outer_groups: list[ProcessGroup | None] = []

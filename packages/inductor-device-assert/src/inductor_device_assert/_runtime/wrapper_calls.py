@@ -7,7 +7,7 @@ import torch
 from .._ir.message import ascii_text
 from .._ir.op import library
 from . import threads
-from .block import current_block
+from .deferred_block import current_block
 from .failure import Failure
 from .guard import this_thread
 

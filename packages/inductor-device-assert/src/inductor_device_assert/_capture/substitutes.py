@@ -1,9 +1,10 @@
-"""torch's checking functions, written as the branches that they are. Dynamo traces these.
+"""What Dynamo traces in place of some functions, mostly torch's checks written as branches.
 
 `default` is torch's message for a check that has none. It comes first even where it is not used,
 because Dynamo looks into a call's first argument, and a `Scalar` does not survive that.
 """
 
+import math
 from typing import Any
 
 from torch.distributions import constraints
@@ -26,6 +27,14 @@ def check_with(default: str, error_type: Any, cond: Any, message: object = None)
 
 def check_all_with(default: str, error_type: Any, cond: Any, message: Any = None) -> None:
     check_with(default, error_type, cond.all(), message)
+
+
+def require_integer(default: str, number: float) -> None:
+    """The errors of `int(number)`."""
+    if math.isnan(number):
+        raise ValueError("cannot convert float NaN to integer")
+    if math.isinf(number):
+        raise OverflowError("cannot convert float infinity to integer")
 
 
 def is_dependent(constraint: object) -> bool:
