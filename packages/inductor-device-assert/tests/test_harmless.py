@@ -172,6 +172,17 @@ def reader_gets_past_a_bad_row(compiled):
 
 
 @whole
+@torch.inference_mode()
+def write_in_inference_mode(compiled):
+    def program(at, x):
+        at.add_(1)
+        if x.isnan().any():
+            raise ValueError("bad row")
+
+    return attempt(compiled(program), at := T(0), T([NAN])), at
+
+
+@whole
 def write_that_adds_is_made_once(compiled):
     def program(counts, i, x):
         counts.index_put_((i,), x, accumulate=True)

@@ -61,8 +61,7 @@ def _is_first(wrapper: PythonWrapperCodegen, name: str) -> bool:
 
 
 def record_size() -> int:
-    state = current()
-    return state.layout.size
+    return current().layout.size
 
 
 def cpu_record_address() -> str:
@@ -141,8 +140,7 @@ def raise_if_failed(
         wrapper.writeline(f"if ({failed}) {call};")
         return
     if _is_first(wrapper, "assert_texts"):
-        state = current()
-        texts = ", ".join(_cpp_string(compiled_text(site)) for site in state.sites)
+        texts = ", ".join(_cpp_string(compiled_text(site)) for site in current().sites)
         _at_top(wrapper, f"static const char* const assert_texts[] = {{{texts}}};")
     text = f"assert_texts[({layout.code(0)} - ({_CPU_RECORD}[0] >> {layout.INDEX_BITS})) / 2]"
     wrapper.writeline(f"if ({failed}) throw std::underflow_error({text});")
