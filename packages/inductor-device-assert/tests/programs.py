@@ -7,6 +7,7 @@ import contextlib
 import io
 import logging
 import random
+import re
 import sys
 import textwrap
 import types
@@ -249,6 +250,8 @@ def plain(value):
         return [plain(item) for item in value]
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, str):  # Inductor's own error names a generated file and variable.
+        return re.sub(r".*\.(?:cpp|h):\d+, (index out of bounds|ZeroDivisionError).*", r"\1", value)
     return f"{value + 0.0:.4g}" if isinstance(value, float) else value
 
 
@@ -303,20 +306,20 @@ def third_behaviours(seed, device="cpu"):
     rng = random.Random(seed)
     source, inputs = random_program(rng), [random_inputs(rng) for _ in range(10)]
     is_whole = seed % 3 == 2 and "print" not in source  # Dynamo drops an inlined function's.
-    compiled = partial(torch.compile, dynamic=seed % 5 == 4 or None, fullgraph=is_whole)
-    eager = observe(source, inputs, lambda function: function, device)
-    try:
-        ours = observe(source, inputs, compiled, device)
-    except (Unsupported, UserError):
-        if not is_whole:
-            raise
-        compiled = partial(compiled, fullgraph=False)
-        ours = observe(source, inputs, compiled, device)
+
+    def compiled(device):
+        """With `fullgraph` for a third of the programs, unless that is refused."""
+        how = partial(torch.compile, dynamic=seed % 5 == 4 or None)
+        if is_whole:
+            with contextlib.suppress(Unsupported, UserError):
+                return observe(source, inputs, partial(how, fullgraph=True), device)
+        return observe(source, inputs, how, device)
+
+    eager, ours = observe(source, inputs, lambda function: function, device), compiled(device)
     if ours == eager:
         return []
-    compiled = partial(compiled, fullgraph=False)  # Stock refuses most of these programs whole.
     with stock_torch():
-        stock = observe(source, inputs, compiled, "cpu")  # Its asserts would end a CUDA context.
+        stock = compiled("cpu")  # Its asserts would end a CUDA context.
     return [
         f"seed {seed}:\n{source}\ninput {given}\neager {a}\nstock {b}\nours  {c}"
         for given, a, b, c in zip(inputs, eager, stock, ours, strict=True)

@@ -194,6 +194,17 @@ def write_that_adds_is_made_once(compiled):
 
 
 @whole
+def plain_assert_after_two_kinds_of_write(compiled):
+    def program(w, seen):
+        y = w + 1
+        seen += 1
+        w[1] = 7
+        assert y.sum() < 0
+
+    return attempt(compiled(program), w := torch.zeros(3, 2), seen := T(0)), w, seen
+
+
+@whole
 def arm_sees_the_current_step(compiled):
     class Trainer:
         step, saved = 0, None
@@ -317,6 +328,17 @@ def custom_op_writes_once(compiled):
         return x + 1
 
     return attempt(compiled(program), T([-1.0]), n := T([0])), n
+
+
+@whole
+def custom_op_and_another_write(compiled):
+    def program(x, n, seen):
+        advance(n)
+        seen += 1
+        if (x < 0).any():
+            raise ValueError("negative")
+
+    return attempt(compiled(program), T([-1.0]), n := T([0]), seen := T(0)), n, seen
 
 
 # The exception is the user's, also when a second run would not fail.

@@ -170,6 +170,20 @@ def test_a_decode_step_copies_no_cache(device, generated_code, check):
     assert "(999, 2), (2, 1), torch" not in code
 
 
+def test_a_single_write_that_adds_stays_in_place(device, generated_code):
+    def count(counts, ids, x):
+        counts.index_put_((ids,), x, accumulate=True)
+        if (x < 0).any():
+            raise ValueError("negative")
+
+    counts, ids = torch.zeros(999, 2, device=device), torch.tensor([3], device=device)
+    assert "(999, 2), (2, 1), torch" not in generated_code(
+        count, counts, ids, GOOD[None].to(device)
+    )
+    assert text(torch.compile(count), counts, ids, BAD[None].to(device)) == "negative"
+    assert counts[3].tolist() == [2, 0]
+
+
 def test_the_kernels_are_those_of_the_plain_form(generated_code, device):
     def plain(x):
         y = x.sin()

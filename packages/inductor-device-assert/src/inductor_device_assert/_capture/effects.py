@@ -42,17 +42,15 @@ class Effects:
         self._seen: set[Node] = set()
         self._maybe_random: list[Node] = []
         self._kept: set[torch.UntypedStorage] = set()
-        self._writes = False
+        self._writes_silently = False
         self._custom_op = self._obstacle = ""
         self.drops_log = False
         """Whether an inlined function has called one of `reorderable_logging_functions`."""
 
     def pending(self) -> str:
-        """What eager would have changed that a failed graph does not, if anything."""
+        """What eager would have changed that a failed graph does not, besides tensors."""
         output, root = self._root.output, self._root
         effects = output.side_effects
-        if self.has_written():
-            return "a write to a tensor"
         if any(variable.source is not None for variable in effects._get_modified_vars()):
             return "a change to a Python object"
         logs = root.debug_locals or self.drops_log
@@ -74,7 +72,7 @@ class Effects:
             return "precompiled code"
         if compiled_autograd.in_compiled_autograd_region:
             return "compiled autograd"
-        if self._is_split and self.has_written():  # The parts before the check have finished.
+        if self._is_split and self.writes():  # The parts before the check have finished.
             return "a graph that DistributedDataParallel splits"
         return self._obstacle
 
@@ -85,14 +83,13 @@ class Effects:
             self._maybe_random.pop()
         return bool(self._maybe_random)
 
-    def has_written(self) -> bool:
+    def writes(self) -> int:
+        """How many writes to inputs a failed graph may skip. A silent one counts as several."""
         self._scan()
         inputs = self._root.output.root_tracer.graph.find_nodes(op="placeholder")
-        self._writes = self._writes or any(
-            torch.is_tensor(x) and x._version and x.untyped_storage() not in self._kept
-            for x in map(_example, inputs)
-        )
-        return self._writes
+        written = (x for x in map(_example, inputs) if torch.is_tensor(x) and x._version)
+        counted = sum(x._version for x in written if x.untyped_storage() not in self._kept)
+        return counted + 2 * self._writes_silently
 
     def reads_what_it_overwrites(self) -> bool:
         """Whether an input is read and then overwritten. If only a message needs what was read,
@@ -116,7 +113,7 @@ class Effects:
     def _scan(self) -> None:
         for node in self._new_nodes():
             op, name = node.target, _name(node)
-            self._writes |= any(word in name for word in _SILENT_WRITERS)
+            self._writes_silently |= any(word in name for word in _SILENT_WRITERS)
             if isinstance(op, OpOverloadPacket):
                 op = getattr(op, op.overloads()[0])
             if is_sharded(_example(node)):

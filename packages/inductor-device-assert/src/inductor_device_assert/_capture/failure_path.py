@@ -57,6 +57,8 @@ class Check:
     variables: Variables | None = None
     recomputes: bool = False
     loses_effects: bool = False
+    is_for_one_write: bool = False
+    """Whether all that a second run would do is make one write to an input."""
     is_reused: bool = False
     """Whether it is in a region that is traced once and run many times."""
 
@@ -196,7 +198,7 @@ def before_backend(
             is_foreign = check.is_reused and (trace.effects.obstacle() or trace.effects.custom_op())
             check.runs_again &= not (is_foreign or output.random_calls)
         effects = trace.effects
-        changes_nothing = not (effects.has_written() or effects.custom_op() or effects.obstacle())
+        changes_nothing = not (effects.writes() or effects.custom_op() or effects.obstacle())
         is_lost = any(check.runs_again and check.loses_effects for check in path.checks)
         path.repeats_any_error = (
             trace.departs and is_lost and changes_nothing and not trace.lacks_eager

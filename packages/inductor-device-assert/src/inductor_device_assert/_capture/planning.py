@@ -76,7 +76,7 @@ def add_branch(
         return False
 
     condition = assumed(tx, holds and holds()).as_proxy()
-    fields = _register(check, is_plain and not trace.departs)
+    fields = _register(check)
     if check.recomputes:
         operands = (fields["number"], condition, *variables.computed)
         tx.output.create_proxy("call_function", evidence, operands, {})
@@ -100,7 +100,7 @@ def add_call(tx: Translator, op: OpOverload, condition: VariableTracker, *rest: 
     if check is None:
         return None
     result = call(tx, op, assumed(tx, condition), *rest)
-    mark(tx, next(iter(reversed(tx.output.graph.nodes))), **_register(check, is_plain=False))
+    mark(tx, next(iter(reversed(tx.output.graph.nodes))), **_register(check))
     return result
 
 
@@ -159,6 +159,11 @@ def _plan(
     lost = effects.pending() or ("a `try` or a `with`" if has_cleanup(tx, at) else "")
     if variables and not variables.is_complete:
         lost = lost or "a message that reads an object made in the call"
+    writes = effects.writes()
+    is_for_one_write = writes == 1 and not (
+        lost or outline.needs or is_reused or effects.custom_op()
+    )
+    lost = lost or ("a write to a tensor" if writes else "")
     shows_tensors = outline.needs >= Needs.SIZES
     obstacle, runs_again = effects.obstacle(), bool(lost or shows_tensors or is_reused)
     if trace.lacks_eager:
@@ -172,7 +177,9 @@ def _plan(
         return _refuse("its error shows a tensor that a second run would draw anew")
     recomputes = bool(shows_tensors and variables and variables.computed and not obstacle)
     spot = _spot(tx, arm) if runs_again and not is_reused else None
-    return Check(runs_again, spot, arm, variables, recomputes, bool(lost), is_reused)
+    return Check(
+        runs_again, spot, arm, variables, recomputes, bool(lost), is_for_one_write, is_reused
+    )
 
 
 def _refuse(reason: str) -> Check | None:
@@ -180,14 +187,16 @@ def _refuse(reason: str) -> Check | None:
     return None
 
 
-def _register(check: Check, is_plain: bool) -> dict[str, Any]:
+def _register(check: Check) -> dict[str, Any]:
     """Put the check on the frame's failure path, if it needs one. Returns fields for its `Site`."""
     if not (check.runs_again or check.needs):
         return {}
     trace = current()
     if trace.failure_path is None:
         trace.failure_path = FailurePath(trace.root.f_code, trace.root.f_globals)
-    intact = "wanted" if is_plain else "needed" if check.runs_again or check.recomputes else ""
+    intact = "needed" if check.runs_again or check.recomputes else ""
+    if check.is_for_one_write:
+        intact = "wanted"
     if check.needs >= Needs.CONTENTS and trace.effects.reads_what_it_overwrites():
         intact = "untouched"
     number = trace.failure_path.add(check)

@@ -31,7 +31,7 @@ class Site:
     intact_inputs: str = ""
     """Whether the inputs must be as they were before the call, for a second run.
 
-    "wanted"     only if that costs nothing; otherwise there is no second run
+    "wanted"     yes, unless the one write before the check is made in place, with no second run
     "needed"     yes, except for writes that the second run can repeat
     "untouched"  yes, with no exception
     """

@@ -42,7 +42,7 @@ def reinplace_ops(original: Function, updater: object, graph: Graph, **kwargs: o
     for reader in readers:
         graph.erase_node(reader)
 
-    # A plain `assert` is not worth that copy. It fails as in stock torch, with no second run.
+    # If the one write before a check has been made in place, its failure needs no second run.
     storages = set(map(get_node_storage, inputs))
     is_changed = False
     for node in graph.nodes if storages else ():
