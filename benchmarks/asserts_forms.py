@@ -65,12 +65,10 @@ def decode(keys, values, position, x, weight):
 """
 
 
-def decode(form):
+def decode(form, args):
     """The check follows writes to a KV cache, so its failure would need a second run."""
     scope = {"torch": torch}
     exec(DECODE.format(form), scope)
-    keys, values, x = torch.randn(1024, 256), torch.randn(1024, 256), torch.randn(1, 256)
-    args = keys, values, torch.tensor([5]), x, torch.randn(256, 768) / 16
     step = partial(compile_alone(scope["decode"]), *args)
     for _ in range(3):
         step()
@@ -81,7 +79,9 @@ def main():
     torch.set_num_threads(2)
     x, forms = torch.randn(1024, 1024), [form for group in GROUPS for form in group]
     ours = {form: loop(form, x) for form in ["pass", *forms]}
-    decoding = {form: decode(form) for form in ["pass", *GROUPS[0][:4]]}
+    keys, values = torch.randn(2, 1024, 256).unbind()
+    args = keys.clone(), values.clone(), torch.tensor([5]), x[:1, :256], torch.randn(256, 768) / 16
+    decoding = {form: decode(form, args) for form in ["pass", *GROUPS[0][:4]]}
     inductor_device_assert.uninstall()
     stock = {form: loop(form, x) for form in ["pass", *forms] if not form.startswith("check")}
     # Apart, since a step that falls back to eager slows down the one that is timed after it.
