@@ -64,7 +64,7 @@ def test_inductor_names_the_origin(story, program):
 
 @needs("inductor_device_assert")
 def test_aot_inductor_names_the_origin(story, program, tmp_path):
-    text = "activation too large\n  {}:{} in {} {}".format(*place("assert h"))
+    text = "activation too large\n  {}:{} in {} {}".format(EXAMPLE.name, *place("assert h")[1:])
     assert text in str(story["fail_under_aot_inductor"](program, tmp_path))
 
 
