@@ -91,7 +91,7 @@ def test_a_buffer_that_the_call_has_changed_is_shown_as_changed():
 
 
 @pytest.mark.parametrize("defer", [False, True])
-def test_computing_the_text_writes_nothing_twice(device, defer):
+def test_computing_the_text_writes_nothing_twice(device, uses_triton, defer):
     def program(norm, x):
         with torch.no_grad():
             y = norm(x)
@@ -103,7 +103,7 @@ def test_computing_the_text_writes_nothing_twice(device, defer):
         program, in_eager, x
     )
     assert torch.is_grad_enabled()
-    is_skipped = defer and device == "cuda"
+    is_skipped = defer and uses_triton
     assert torch.equal(norm.running_mean, in_eager.running_mean * (not is_skipped))
 
 

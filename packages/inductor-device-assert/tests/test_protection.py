@@ -304,6 +304,7 @@ def test_later_sampling_does_not_crash(as_eager):
     as_eager(program, (T([0.0, 1.0]),), (T([NAN, 1.0]),))
 
 
+@pytest.mark.native
 def test_later_pooling_by_given_samples_does_not_crash(as_eager):
     def program(x, samples):
         assert ((samples >= 0) & (samples < 1)).all(), "bad samples"
