@@ -231,8 +231,8 @@ def _is_inside(tx: Translator, *words: str) -> bool:
 
 
 def _is_in_backward(tx: Translator) -> bool:
-    is_strict = any(frame.strict_checks_fn for frame in outwards(tx))
-    return _is_inside(tx, "hook") or (is_strict and _is_inside(tx, "autograd"))
+    """Dynamo traces backward functions and gradient hooks, and nothing else, in its strict mode."""
+    return any(frame.strict_checks_fn for frame in outwards(tx))
 
 
 def _runs_apart(tx: Translator) -> bool:
