@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from inductor_device_assert import DeviceAssertionError, deferred
-from inductor_device_assert._runtime.mailbox import Record
+from inductor_device_assert._runtime.ring import Ring
 from torch._dynamo.utils import counters
 
 SLEEP = 2 * 10**9  # GPU clock cycles: about a second.
@@ -442,7 +442,7 @@ def test_a_check_that_the_host_tests(device, options):
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])
 def test_waits_with_no_external_event_as_on_rocm(gpu, monkeypatch, mode):
     """Only the runtime is told that it is on ROCm. The kernels are NVIDIA's."""
-    make_record, make_event, events = Record.__init__, torch.cuda.Event, []
+    make_ring, make_event, events = Ring.__init__, torch.cuda.Event, []
 
     def event(external):
         events.append(external)
@@ -450,9 +450,9 @@ def test_waits_with_no_external_event_as_on_rocm(gpu, monkeypatch, mode):
 
     def on_rocm(*args):
         with patch("torch.version.hip", "6.4"), patch("torch.cuda.Event", event):
-            make_record(*args)
+            make_ring(*args)
 
-    monkeypatch.setattr(Record, "__init__", on_rocm)
+    monkeypatch.setattr(Ring, "__init__", on_rocm)
 
     @torch.compile(mode=mode)
     def loss(w, x):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import ContextDecorator
 from types import TracebackType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -14,9 +14,8 @@ class deferred(ContextDecorator):
     """Run compiled calls on a GPU without waiting for their asserts.
 
     A failure is raised by a later call, at the latest on leaving the block, which waits for the
-    streams that were used. Until then the graph that failed skips its writes to inputs and
-    buffers, and an optimizer raises rather than step, but other code runs on with the graph's
-    outputs. On the CPU the failing call raises.
+    streams that were used. Until then no compiled graph writes to an input or uses a bad index, and
+    no `torch.optim` optimizer steps. Eager code runs on. On the CPU the failing call raises.
 
     With a process `group`, which all of its ranks must pass, no call raises, on the CPU either.
     The ranks compare notes before each optimizer step and on leaving the block, and all of them
@@ -33,11 +32,20 @@ class deferred(ContextDecorator):
         self._group = group
 
     def __enter__(self) -> None:
-        from ._runtime.deferred_block import enter_block
-
-        enter_block(self._group)
+        (_blocks or _load()).enter_block(self._group)
 
     def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
-        from ._runtime.deferred_block import leave_block
+        _blocks.leave_block(self._group, error)
 
-        leave_block(self._group, error)
+
+_blocks: Any = None
+
+
+def _load() -> Any:
+    """An import statement would take longer than all else that a short block does."""
+    global _blocks
+    from ._runtime import deferred_block, optimizers
+
+    optimizers.watch()
+    _blocks = deferred_block
+    return _blocks

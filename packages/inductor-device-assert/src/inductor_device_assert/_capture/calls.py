@@ -29,6 +29,7 @@ from . import scalars, skippable
 from . import substitutes as substitutes
 from .flow import is_call
 from .planning import add_call, as_in_stock, assumed, mark, may_break
+from .public_check import check
 from .scalars import Scalar, call, inline, is_single
 from .trace import Attempt, current, position
 
@@ -114,6 +115,9 @@ def _special(
         return _lazy_property(*args)
     if function is torch._assert_async and trace.assumptions and args and not kwargs:
         return _assert_async(tx, *args, is_statement=False)
+    is_users = function is torch._assert_async and tx.f_code is not check.__code__
+    if is_users and trace.is_exporting and args and not kwargs:
+        return call(tx, torch.ops.aten._assert_async, *args)  # See `ASYNC`.
     if function in _CHECKS:
         return _as_branch(tx, function, args, kwargs)
     return None

@@ -17,15 +17,18 @@ from typing import Any
 import torch
 from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler as Handler
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._install.patches import Function
+from .._ir.op import ASYNC, PLAIN
 from .allowed import OnlyAllowedOps
 from .arm import Arm
 from .export_safety import may_catch, may_see_symbol, only_checks
 from .flow import IS_KNOWN_PYTHON
 from .frames import branch_ahead, caller, flow_of, outwards, position
 from .outline import StandIns
+from .public_check import check
 from .scalars import is_undecided
 
 _ELEMENTWISE: dict[Any, Any] = {
@@ -93,7 +96,18 @@ def override(original: Function, handler: Handler, function: Any, args: Any, kwa
             result = _ELEMENTWISE[function](*args, **kwargs).all()
             return (torch.Tensor.all if is_tested else torch.Tensor.item), (result,), {}
     function, args, kwargs = original(handler, function, args, kwargs)
+    if function is torch._assert_async:
+        frames = outwards(sys._getframe())
+        function = function if any(f.f_code is check.__code__ for f in frames) else _assert_async
     return (partial(_harmlessly, function) if _open_detours() else function), args, kwargs
+
+
+def _assert_async(*args: Any, **kwargs: Any) -> None:
+    torch._assert_async(*args, **kwargs)
+    if mode := get_proxy_mode():
+        node = next(iter(reversed(mode.tracer.graph.nodes)))
+        if node.target in PLAIN and "torch_fn" in node.meta:
+            node.meta["torch_fn"] = node.meta["torch_fn"][0], ASYNC
 
 
 def _harmlessly(function: Function, *args: object, **kwargs: object) -> Any:

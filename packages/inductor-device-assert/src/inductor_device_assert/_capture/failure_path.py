@@ -29,6 +29,9 @@ from .._install.patches import Function, Patches
 from .._ir.fx import calls, graphs
 from .._runtime.deferred_block import current_block
 from .._runtime.failure import Explain, Failure, claim
+from .._runtime.guard import this_thread
+from .._runtime.threads import may_be_capturing
+from .._runtime.user_graphs import open_captures
 from .arm import Arm
 from .outline import Needs, StandIns
 from .recompute import Recomputer, evidence
@@ -95,16 +98,19 @@ class FailurePath:
 
         def call(*args: object) -> Any:
             try:
-                if not has_messages or (block := current_block()) is None:
+                if not has_messages:
                     return compiled(*args[inputs])
-                if waits and block.group is None:
-                    with block.suspended():
+                if not (open_captures and may_be_capturing()):
+                    if (block := current_block()) is None:
                         return compiled(*args[inputs])
-                block.explain = self._explainer(args)
+                    if waits and block.group is None:
+                        with block.suspended():
+                            return compiled(*args[inputs])
+                outer, this_thread.explain = this_thread.explain, self._explainer(args)
                 try:
                     return compiled(*args[inputs])
                 finally:
-                    block.explain = None
+                    this_thread.explain = outer
             except BaseException as error:
                 if failure := claim(error):
                     return torch._dynamo.disable(partial(self._fail, failure, args).__call__)

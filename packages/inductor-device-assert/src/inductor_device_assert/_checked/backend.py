@@ -19,6 +19,7 @@ from .._ir.fx import all_nodes
 from .._ir.place import Place, module_of, source_path
 from .._lowering.client import Client
 from .graph_breaks import is_partial
+from .held_error import KINDS
 from .instrument import NanInstrument
 from .operands import add_operand_checks
 from .selection import CHECKS, DEFAULT, Selection, matches, names
@@ -31,6 +32,10 @@ _split: set[tuple[str, ...] | None] = set()
 @dataclass
 class _Checked(Client):
     selection: Selection
+
+    @property
+    def checks_writes(self) -> bool:  # type: ignore[override]
+        return not KINDS.keys().isdisjoint(self.selection.checks)
 
     def before_partition(self, joint: GraphModule) -> None:
         add_operand_checks(joint, self.selection)

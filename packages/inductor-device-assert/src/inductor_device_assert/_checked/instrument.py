@@ -30,7 +30,6 @@ class NanInstrument:
     def __init__(self, watches: Watches) -> None:
         self.devices = [result.value.meta["val"].device for result in watches.results]
         self.flag_count = len(watches.watches)
-        self.finishes_call = any(watches.describe(result).crosses for result in watches.results)
         self._watches = watches
         self._results: dict[int, Watch] = {}
         """By the number of the check that tests each."""

@@ -41,6 +41,10 @@ def results(nodes: list[Node], is_checked: Callable[[Node], bool]) -> list[Resul
         for operand in node.all_input_nodes
         if operand.op == "call_function" and is_float(operand) and is_checked(operand)
     ]
+    # The graph ends with its writes to inputs. All of them are made, or none.
+    last_writes = [n for n in nodes if n.target is aten.copy_.default and _is_input(n.args[0])]
+    for first in last_writes[:1]:
+        found = [r._replace(before=min(r.before, first)) if r.value < first else r for r in found]
     return sorted(dict.fromkeys(found), key=lambda result: result.before)
 
 

@@ -226,7 +226,7 @@ PATCHES = {
             "torch._inductor.scheduler:Scheduler.compute_last_usage",
             "self",
             "_lowering.schedule:compute_last_usage",
-            "Report as early as possible, and verify the final order.",
+            "Check as early as possible, and verify the final order.",
         ),
         Patch(
             "torch._inductor.scheduler:ForeachKernelSchedulerNode.combinable_nodes",
@@ -349,7 +349,49 @@ PATCHES = {
             "torch._inductor.output_code:CompiledFxGraph.post_compile",
             "self example_inputs constants graph_kwargs",
             "_lowering.wrapper:post_compile",
-            "Guard a CUDA graph, whose replay runs none of the module's code.",
+            "Guard a CUDA graph, whose replay runs none of the module's code. Inside `deferred()`, "
+            "wait before a graph that a failure would not stop.",
+        ),
+        Patch(
+            "torch._inductor.output_code:CompiledFxGraph.__init__",
+            "self current_callable graph gm output_strides disabled_cudagraphs_reason "
+            "metrics_deltas counter_deltas cudagraphs example_inputs static_input_idxs "
+            "compile_region_name? fx_kwargs inputs_to_check runnable_graph_str "
+            "inductor_post_grad_graph_str compiled_fn_runner inductor_provenance_mapping_str "
+            "inductor_provenance_stack_traces_str",
+            "_lowering.exposure:note_exposure",
+            "Note, for the caches too, what a graph could do after another's failure.",
+        ),
+        Patch(
+            "torch._dynamo.guards:GuardBuilder.GRAD_MODE",
+            "self guard",
+            "_lowering.exposure:add_guard",
+            "Compile such a graph again inside `deferred()`. Every frame has this guard, and a "
+            "guard of our own would be pickled.",
+        ),
+        Patch(
+            "torch.export.pt2_archive._package:AOTICompiledModel.__call__",
+            "self * **",
+            "_runtime.exposed:call_aot_model",
+            "Inside `deferred()`, wait before an AOTInductor model.",
+        ),
+        Patch(
+            "torch.cuda.graphs:CUDAGraph.capture_begin",
+            "self pool capture_error_mode check_input_liveness?",
+            "_runtime.user_graphs:capture_begin",
+            "Give the checks in your own CUDA graph their records.",
+        ),
+        Patch(
+            "torch.cuda.graphs:CUDAGraph.capture_end",
+            "self",
+            "_runtime.user_graphs:capture_end",
+            "End that.",
+        ),
+        Patch(
+            "torch.cuda.graphs:CUDAGraph.replay",
+            "self",
+            "_runtime.user_graphs:replay",
+            "Have those records tell the `deferred()` block, if there is one.",
         ),
     ],
 }

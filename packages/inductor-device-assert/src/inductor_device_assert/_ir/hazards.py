@@ -19,7 +19,7 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from .conditions import packet
-from .fx import arguments, name_of, named
+from .fx import arguments, is_mutable, name_of, named
 
 aten = torch.ops.aten
 
@@ -115,9 +115,31 @@ def data_dependent(graph: Graph) -> set[Node]:
     return found
 
 
-def has_unsafe_operand(graph: Graph) -> bool:
+def unsafe_devices(graph: Graph) -> list[torch.device]:
+    """The devices of the unsafe operands. A GPU survives a zero divisor."""
     from_data = data_dependent(graph)
-    return any(unsafe_operands(node, from_data) for node in graph.nodes)
+    devices = (
+        operand.meta["val"].device
+        for node in graph.nodes
+        for operand in unsafe_operands(node, from_data)
+        if operand.meta["val"].is_cpu or not is_division(node)
+    )
+    return list(dict.fromkeys(devices))
+
+
+def writing_devices(graph: Graph) -> list[torch.device]:
+    """The devices on which ops write in place, perhaps to an input."""
+    written = tree_leaves([node.args[:1] for node in graph.nodes if is_mutable(node.target)])
+    values = (node.meta.get("val") for node in written if isinstance(node, Node))
+    return list(dict.fromkeys(value.device for value in values if torch.is_tensor(value)))
+
+
+def is_opaque_hazard(node: Node) -> bool:
+    """`must_not_run`, less ATen's ops with no result, which are asserts or writes."""
+    op: Any = node.target
+    return must_not_run(node) and (
+        getattr(op, "namespace", None) != "aten" or bool(op._schema.returns)
+    )
 
 
 def must_not_run(node: Node) -> bool:

@@ -43,6 +43,12 @@ FUNCTIONAL: set[Any] = {
 STATEMENT = "assert_statement"
 """In `node.meta`: the assert is a statement of the program. The value is fields of its `Site`."""
 
+ASYNC = "OpOverloadPacket._assert_async"
+"""In an exported node's `torch_fn`, which is saved with it: the user wrote `torch._assert_async`.
+
+Export gives a node this name if it was called as `aten._assert_async`.
+"""
+
 library = torch.library.Library("device_assert", "FRAGMENT")
 library.define("check(Tensor cond, Tensor[] values, str message, str[] names, str[] texts) -> ()")
 library.define("shown(Tensor cond, Tensor[] values) -> Tensor")

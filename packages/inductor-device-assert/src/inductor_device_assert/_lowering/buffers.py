@@ -119,11 +119,12 @@ class FlagSetter(RecordWriter):
 
 
 class Report(RecordWriter):
-    """Posts a failure of any check before `code` to the host, or traps."""
+    """Traps on a failure of any check before `code`, if the record has no mailbox."""
 
     since: int
     """The previous report's `code`."""
     ends_call: bool
+    """Whether it latches a failure, which closes every gate. It runs after all other kernels."""
 
     @classmethod
     def on(cls, device: torch.device, code: int, since: int, ends_call: bool) -> Report:

@@ -18,6 +18,7 @@ from .._install.patches import Patches
 from .._ir.fx import all_nodes, name_of
 from .._ir.place import Place
 from . import client
+from .state import protected_kinds
 
 _KEY = "inductor_device_assert"
 
@@ -31,7 +32,12 @@ class _CacheKey(CustomGraphModulePass):
         return None
 
     def uuid(self) -> object:
-        return fingerprint(), _decomposed.get(), repr(client.current.get())
+        return (
+            fingerprint(),
+            _decomposed.get(),
+            repr(client.current.get()),
+            sorted(protected_kinds()),
+        )
 
 
 def register(patches: Patches) -> None:

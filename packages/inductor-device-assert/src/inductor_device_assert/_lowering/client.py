@@ -25,8 +25,6 @@ class Instrument(Protocol):
     devices: list[torch.device]
     """Where its checks run."""
     flag_count: int
-    finishes_call: bool
-    """Whether the caller may go on after a failure, so that every output has to be computed."""
 
     def rewrite(self) -> None:
         """Add its checks to the graph."""
@@ -43,6 +41,9 @@ class Instrument(Protocol):
 
 class Client:
     """The default adds nothing. A client's `repr` is part of the compile caches' keys."""
+
+    checks_writes = False
+    """Whether it tests what is written to inputs, so that those writes should all come last."""
 
     def before_partition(self, joint: GraphModule) -> None:
         """Add check ops to the graph that holds both forward and backward."""

@@ -1,4 +1,4 @@
-"""Hooks on `GraphLowering`: give a graph with checks its `State`, and follow each of its nodes."""
+"""Hooks on `GraphLowering`: give a graph its `State`, if it needs one, and follow its nodes."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch._inductor import ir
+from torch._inductor import config, ir
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule, Node
@@ -18,18 +18,19 @@ from .._ir.hazards import is_loop
 from .._ir.op import checks
 from . import client
 from .buffers import ORDERING
-from .partition import INHERIT
+from .exposure import devices_to_protect
+from .partition import INHERIT, PASSED
 from .primitives import SITE, fused_assert, unfused_assert
 from .protect import protector_of, runs_subgraph
 from .rewrite import find_tests, rewrite
-from .state import State, condition_device, state_of, triton_device
+from .state import CPP, TRITON, State, condition_device, protected_kinds, state_of, triton_device
 
 
 def init(
     original: Function, graph: GraphLowering, gm: GraphModule, *args: object, **kwargs: object
 ) -> None:
     found = find_tests(gm)
-    state = state_of(getattr(graph, "parent", None)) or _new_state(graph, gm)
+    state = state_of(getattr(graph, "parent", None)) or _new_state(graph, gm, **kwargs)
     if state:
         if state.instrument and graph is state.root:
             state.instrument.rewrite()
@@ -40,15 +41,29 @@ def init(
         protector_of(graph)
 
 
-def _new_state(graph: GraphLowering, gm: GraphModule) -> State | None:
+def _new_state(
+    graph: GraphLowering,
+    gm: GraphModule,
+    aot_mode: object = False,
+    is_backward: object = False,
+    **_: object,
+) -> State | None:
     instrument = client.current.get().instrument(gm)
     devices = [condition_device(node) for module in graphs(gm) for node in checks(module.graph)]
     devices += instrument.devices if instrument else []
+    devices += [node.args[0] for node in calls(gm.graph, PASSED)]
+    # AOTInductor's calls share nothing, and backward's indices follow forward's checks.
+    may_follow = not (aot_mode or is_backward)
+    devices += devices_to_protect(gm) if may_follow else []
     if not devices and not calls(gm.graph, INHERIT):
         return None
     # A record is ordered by one stream. With more in the graph, the host tests each condition.
     multi_stream = any("stream" in (node.meta.get("custom") or ()) for node in gm.graph.nodes)
-    return State(graph, None if multi_stream else triton_device(devices), instrument)
+    device = None if multi_stream else triton_device(devices)
+    inherits = {TRITON} if device and not aot_mode else set()
+    if may_follow and not config.cpp_wrapper:
+        inherits |= {CPP} & protected_kinds()
+    return State(graph, device, instrument, inherits)
 
 
 def call_function(original: Function, graph: GraphLowering, *args: object, **kwargs: object) -> Any:

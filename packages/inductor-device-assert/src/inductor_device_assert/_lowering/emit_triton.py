@@ -19,6 +19,7 @@ from torch.utils._ordered_set import OrderedSet
 from .._install.patches import Function
 from .._ir.message import ascii_text
 from .._runtime import layout
+from .._runtime.wrapper_calls import scratch_record
 from . import host_code
 from .buffers import Report
 from .state import State, current, state_of
@@ -55,9 +56,7 @@ def bench(
     if _ARGUMENT not in mutated:
         return original(tuner, launcher, *args, **kwargs)
     scratch, position = list(args), tuner.fn.arg_names.index(_ARGUMENT)
-    scratch[position] = args[position].clone()
-    if sum(map(torch.is_tensor, args)) == 1:  # A report, which must not post from a copy.
-        scratch[position][layout.FAILURE] = layout.LATCH
+    scratch[position] = scratch_record(args[position], sum(map(torch.is_tensor, args)) == 1)
     tuner.mutated_arg_names = [name for name in mutated if name != _ARGUMENT]
     try:
         return original(tuner, launcher, *scratch, **kwargs)

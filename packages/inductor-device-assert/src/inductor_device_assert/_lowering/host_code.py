@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 
 from torch._inductor import config
+from torch._inductor.codegen.aoti_hipify_utils import maybe_hipify_code_wrapper as hipified
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.virtualized import V
 
 from .._ir.encoding import encode
+from .._ir.hazards import acts_on_the_world
 from .._ir.message import compiled_text
 from .._runtime import layout
+from . import aot_code
+from .aot_code import DEVICE_RECORD
+from .buffers import Report
 from .state import State, current
-
-DEVICE_RECORD = "workspace_asserts"
-"""The prefix makes Inductor's tuning script take the variable as given."""
 
 _CPU_RECORD = "failed_assert"
 
@@ -83,16 +84,9 @@ def declare_device_record(wrapper: PythonWrapperCodegen) -> None:
         return
     _at_top(wrapper, f"RAIIAtenTensorHandle {DEVICE_RECORD};")
     if V.graph.aot_mode:
-        # Made at its first use, which is on the model's stream. With no mailbox, it traps.
-        calls = [
-            "get_current_device_index(&device)",
-            "empty_strided(1, &size, &stride, aoti_torch_dtype_int64(), "
-            "aoti_torch_device_type_cuda(), device, &words)",
-            "zero_(words)",
-        ]
-        make = f"int32_t device; int64_t size = {record_size()}, stride = 1; " + " ".join(
-            f"AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_{call});" for call in calls
-        )
+        make = aot_code.make_record(record_size())
+        if _listens(wrapper):
+            make += hipified(aot_code.LISTEN)
     else:
         make = f"words = static_cast<AtenTensorHandle>({_runtime(wrapper, 'record_handle')});"
     wrapper.writeline(
@@ -110,18 +104,45 @@ def _runtime(wrapper: PythonWrapperCodegen, function: str, *args: str) -> str:
     return f"call_assert_runtime({', '.join([_cpp_string(function), *passed])})"
 
 
+def report_kernel(name: str) -> str:
+    """A launch from Python costs the host several microseconds, so most calls leave it out."""
+    is_always = V.graph.cpp_wrapper or config.triton.autotune_at_compile_time
+    return name if is_always else f"assert_runtime.if_due({name})"
+
+
+def _listens(wrapper: PythonWrapperCodegen) -> bool:
+    """Whether an AOTInductor model waits for its checks. If so, this declares what that takes."""
+    if listens := any(site.waits for site in current().sites):
+        _at_top(wrapper, hipified(aot_code.MAILBOX))
+    return listens
+
+
 def mark(wrapper: PythonWrapperCodegen) -> None:
     if not V.graph.aot_mode:
-        state = current()
-        scheduler = V.graph.scheduler
-        is_last = V.graph is state.root and scheduler.current_node is scheduler.nodes[-1]
+        nodes = V.graph.scheduler.nodes
+        later = nodes[nodes.index(V.graph.scheduler.current_node) + 1 :]
+        is_last = V.graph is current().root and all(isinstance(n.node, Report) for n in later)
         wrapper.writeline(_runtime(wrapper, "mark", str(int(is_last))) + wrapper.ending)
+    elif _listens(wrapper):
+        wrapper.writeline(hipified(aot_code.MARK))
 
 
-def wait(wrapper: PythonWrapperCodegen, written: Callable[[], list[str]]) -> None:
+def wait(wrapper: PythonWrapperCodegen, code: int, written: Callable[[], list[str]]) -> None:
     if not V.graph.aot_mode:
-        inputs = [] if V.graph.cpp_wrapper else written()
-        wrapper.writeline(_runtime(wrapper, "wait", *inputs) + wrapper.ending)
+        writes = bool(written()) or any(map(acts_on_the_world, V.graph.graph.nodes))
+        args = [str(code), str(int(writes)), *([] if V.graph.cpp_wrapper else written())]
+        wrapper.writeline(_runtime(wrapper, "wait", *args) + wrapper.ending)
+    elif _listens(wrapper):
+        throw = _throw_if_failed(wrapper, "key", code)
+        wrapper.writeline(f"{hipified(aot_code.WAIT)} {throw} }} }}")
+
+
+def _throw_if_failed(wrapper: PythonWrapperCodegen, key: str, code: int) -> str:
+    if _is_first(wrapper, "assert_texts"):
+        texts = ", ".join(_cpp_string(compiled_text(site)) for site in current().sites)
+        _at_top(wrapper, f"static const char* const assert_texts[] = {{{texts}}};")
+    text = f"assert_texts[({layout.code(0)} - ({key} >> {layout.INDEX_BITS})) / 2]"
+    return f"if ({key} > {layout.last_key(code)}) throw std::underflow_error({text});"
 
 
 def raise_if_failed(
@@ -139,29 +160,12 @@ def raise_if_failed(
         call = _runtime(wrapper, "fail", cpu_record_address(), str(len(written())))
         wrapper.writeline(f"if ({failed}) {call};")
         return
-    if _is_first(wrapper, "assert_texts"):
-        texts = ", ".join(_cpp_string(compiled_text(site)) for site in current().sites)
-        _at_top(wrapper, f"static const char* const assert_texts[] = {{{texts}}};")
-    text = f"assert_texts[({layout.code(0)} - ({_CPU_RECORD}[0] >> {layout.INDEX_BITS})) / 2]"
-    wrapper.writeline(f"if ({failed}) throw std::underflow_error({text});")
-
-
-def let_text_reach_python(source: str) -> str:
-    """Before torch 2.13, AOTInductor's C interface drops an exception's text, with no hook for it.
-
-    Where Python is the caller, torch's C++ runner is in between, and can take the exception itself.
-    """
-    if "AOTInductorGetLastError" in source or sys.platform == "win32":
-        return source
-    handler = "} catch (const std::exception& e) {"
-    is_ours = "dynamic_cast<const std::underflow_error*>(&e)"
-    rethrow = f'if ({is_ours} && dlsym(RTLD_DEFAULT, "Py_IsInitialized")) throw;'
-    return source.replace(handler, f"{handler} {rethrow}", 1)
+    wrapper.writeline(_throw_if_failed(wrapper, f"{_CPU_RECORD}[0]", code))
 
 
 def module_footer(state: State) -> list[str]:
     """The end of the generated Python module, after it has defined `call`."""
-    device, training = state.device, not state.root.is_inference
+    device = state.device
     # With `autotune_at_compile_time` off, Inductor tunes a C++ wrapper's kernels by first
     # running a Python wrapper.
     rehearsal = config.cpp_wrapper and not V.graph.cpp_wrapper
@@ -171,8 +175,8 @@ def module_footer(state: State) -> list[str]:
         *(state.instrument.module_lines() if state.instrument else ["diagnosis = None"]),
         "device_asserts = assert_runtime.Graph([",
         *(f'    "{encode(site)}",' for site in state.sites),
-        f"], diagnosis, device={device and str(device)!r}, {training=}, {rehearsal=})",
-        "new_cpu_record = device_asserts.cpu_record",
+        f"], diagnosis, device={device and str(device)!r}, {rehearsal=})",
+        f"new_cpu_record = device_asserts.cpu_record{'_in_block' * state.reads_cpu_record}",
     ]
     if device or state.layout.flag_count or state.tests_on_host or V.graph.cpp_wrapper:
         lines.append("call = device_asserts.guard(call)")

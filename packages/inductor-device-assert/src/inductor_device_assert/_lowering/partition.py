@@ -10,16 +10,16 @@ from torch.fx import GraphModule
 
 from .._install.patches import Function
 from .._ir.fx import bodies, call_before, calls, graphs
-from .._ir.hazards import has_unsafe_operand
+from .._ir.hazards import unsafe_devices
 from .._ir.keep_alive import HAS_USERS
 from .._ir.op import SHOWN, assert_nodes, library
 from . import client
-from .state import condition_device, triton_device
+from .state import condition_device, generator, protected_kinds, triton_device
 
 aten = torch.ops.aten
 
-# Inside `deferred()`, backward is launched before a failure in forward is known, and indexes with
-# the same bad ids. So forward saves whether its checks passed, and backward starts from that.
+# After a failure inside `deferred()`, backward indexes with the same bad ids as forward, even if
+# the error has been raised by then. So forward saves whether all had passed, for backward to read.
 library.define("passed(Device device) -> Tensor")
 library.define("inherit(Tensor passed) -> ()")
 library.impl(
@@ -31,6 +31,9 @@ library.impl("inherit", lambda passed: None, "CompositeExplicitAutograd")
 torch.library.register_fake("device_assert::inherit", lambda passed: None, lib=library)
 PASSED = torch.ops.device_assert.passed.default
 INHERIT: Any = torch.fx.node.has_side_effect(torch.ops.device_assert.inherit.default)
+
+BACKWARD_INDEXES = "backward_indexes"
+"""In a forward graph's output's `meta`: the devices on which backward's indices are exposed."""
 
 _has_asserts = ContextVar("has_asserts", default=False)
 
@@ -55,9 +58,13 @@ def partition_fn(original: Function, joint: GraphModule, *args: object, **kwargs
     finally:
         _has_asserts.reset(token)
     devices = [condition_device(node) for gm in graphs(forward) for node in assert_nodes(gm)]
-    if devices and has_unsafe_operand(backward.graph):
+    unsafe, kinds = unsafe_devices(backward.graph), protected_kinds()
+    devices += [device for device in unsafe if generator(device) in kinds]
+    if devices and unsafe:
         device = triton_device(devices) or devices[0]
         _save_passed(forward, backward, device, kwargs["num_fwd_outputs"])
+        unsafe = [other for other in unsafe if other != device]
+    forward.graph.output_node().meta[BACKWARD_INDEXES] = unsafe
     forward.graph.output_node().meta[client.USER_OUTPUTS] = kwargs["num_fwd_outputs"]
     return forward, backward
 

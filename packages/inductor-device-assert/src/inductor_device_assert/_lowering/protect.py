@@ -5,6 +5,8 @@ Harm is prevented in the cheapest way that works:
 - An index, divisor or probability is swapped for a harmless one. A `Gate` tells the kernel when.
 - A Triton kernel's write to an input is masked.
 - For the rest, the host *stops* first: it waits for the checks so far, and raises if one failed.
+
+Gates and masks also read the status, so they act on a failure in an earlier call too.
 """
 
 from __future__ import annotations
@@ -86,13 +88,20 @@ class Protector:
         replacements = {}
         for operand, value in hazards.unsafe_operands(node, self._from_data).items():
             x = self._graph.env[operand]
-            if hazards.is_division(node) and x.get_device().type != "cpu":
+            device = x.get_device()
+            if hazards.is_division(node) and device.type != "cpu":
                 # A GPU survives a zero divisor, but its compiler takes the division as proof that
                 # there is none, and drops a check for one: even a check that comes later.
                 replacements[operand] = _unless(x, value, lambda v: ops.to_dtype(v, torch.bool))
-            elif self._timeline.started or self.inherited is not None:
-                passed = self.passed(x.get_device())
+                continue
+            record, timeline = self.state.record_on(device), self._timeline
+            is_inherited = self.inherited is not None and self.inherited.get_device() == device
+            if timeline.started or is_inherited or record in timeline.used:
+                passed = self.passed(device)
                 replacements[operand] = _unless(x, value, lambda v, load=passed: load([]))
+            is_cpu_gated = record == CPP and CPP in timeline.used and not self._graph.cpp_wrapper
+            if not (is_inherited or is_cpu_gated or record in self.state.inherits):
+                self.state.ungated_on.add(device)
         return replacements
 
     def passed(self, device: torch.device) -> Callable[[Any], Any]:
@@ -104,6 +113,7 @@ class Protector:
             timeline.stop([other for other in BOTH if other != record], code)
             if record in timeline.unraised or record in timeline.used:
                 flags.append(timeline.join(record, Gate(device, code)))
+                self.state.reads_cpu_record |= record == CPP
             elif timeline.last_step:  # The host has raised by now. Only the order matters.
                 flags.append(lowering.tensor(True, dtype=torch.bool, device=device))
                 flags[0].realize()
@@ -118,7 +128,7 @@ class Protector:
     def protect(self, node: Node, operations: list[ir.Operation], code: int) -> None:
         """Put the harmful operations among those of `node` behind the checks before `code`."""
         timeline = self._timeline
-        for operation in operations if timeline.started else ():
+        for operation in operations:
             if written := self._written_inputs(operation):
                 after = self._guard_write(operation, written, code)
                 # Its new value waits too. Fused with a check, it would need a buffer of its own.
@@ -152,12 +162,14 @@ class Protector:
         is_store = isinstance(getattr(operation, "data", None), ir.Pointwise)
         can_mask = is_store and operation.get_device() == self.state.device
         timeline.stop([CPP] if can_mask else BOTH, code)
-        if TRITON not in timeline.unraised:
+        follows_check = TRITON in timeline.unraised
+        if not (can_mask and (follows_check or TRITON in self.state.inherits)):
             for name in written:
                 timeline.add_write(name)
+            self.state.unmasked_on.add(operation.get_device() or CPU)
             return []
         self.state.masked_writes[operation.get_outputs()[0].get_name()] = code
-        return [timeline.join(TRITON).get_name()]
+        return [timeline.join(TRITON).get_name()] if follows_check else []
 
     def add_subgraph(self, operation: ir.Operation) -> None:
         """A subgraph with checks ends by stopping on the CPU, and by reporting on the device."""
@@ -169,8 +181,10 @@ class Protector:
 
     def finish(self, stop: bool) -> None:
         self._timeline.stop(BOTH if stop else [CPP], self.state.next_code)
-        ends_call = self._graph is self.state.root and self.state.layout.needs_call
-        self._timeline.report(self.state.next_code, ends_call)
+        if self._graph is self.state.root:
+            self._timeline.end_call(self.state.next_code)
+        else:
+            self._timeline.report(self.state.next_code)
 
     def _written_inputs(self, operation: ir.Operation) -> list[str]:
         names = [name for out in operation.get_outputs() for name in out.get_mutation_names()]

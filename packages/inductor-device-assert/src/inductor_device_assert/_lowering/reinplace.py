@@ -7,6 +7,7 @@ be repeated. Any other is kept at the end, at the price of a copy of its tensor.
 
 from __future__ import annotations
 
+import operator
 from dataclasses import replace
 
 import torch
@@ -16,8 +17,9 @@ from torch.fx import Graph, Node
 from .._install.patches import Function
 from .._ir.conditions import packet
 from .._ir.encoding import encode
-from .._ir.fx import arguments, calls, is_mutable
+from .._ir.fx import arguments, calls, is_mutable, name_of
 from .._ir.op import checks
+from . import client
 
 aten = torch.ops.aten
 
@@ -33,11 +35,12 @@ def reinplace_ops(original: Function, updater: object, graph: Graph, **kwargs: o
 
     # A later reader of an input's old value keeps Inductor from writing to it in place.
     needing = [node for node, site in sites.items() if site.intact_inputs != "wanted"]
-    readers = []
-    for target in inputs if needing else ():
-        with graph.inserting_after(max(needing)):
-            readers.append(graph.call_function(aten.clone.default, (target,)))
-        readers[-1].meta["val"] = target.meta["val"].clone()
+    readers = [_read_after(max(needing), target) for target in inputs if needing]
+    # An optimizer's step is whole only if no `foreach` op makes a part of it before all is checked.
+    for write in calls(graph, aten.copy_.default) if client.current.get().checks_writes else ():
+        target, value = write.all_input_nodes[0], write.all_input_nodes[-1]
+        if value.target is operator.getitem and name_of(value.args[0]).startswith("_foreach_"):
+            readers.append(_read_after(value, target))
     original(updater, graph, **kwargs)
     for reader in readers:
         graph.erase_node(reader)
@@ -51,6 +54,13 @@ def reinplace_ops(original: Function, updater: object, graph: Graph, **kwargs: o
         elif is_mutable(node.target):
             written = node.args[0] if isinstance(node.args[0], (list, tuple)) else node.args[:1]
             is_changed |= not storages.isdisjoint(map(get_node_storage, written))
+
+
+def _read_after(node: Node, target: Node) -> Node:
+    with node.graph.inserting_after(node):
+        reader = node.graph.call_function(aten.clone.default, (target,))
+    reader.meta["val"] = target.meta["val"].clone()
+    return reader
 
 
 def _is_repeatable(write: Node) -> bool:

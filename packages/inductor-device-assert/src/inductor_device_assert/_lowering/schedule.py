@@ -1,4 +1,4 @@
-"""Inductor's scheduler: where a check may fuse, and running reports as soon as they can run."""
+"""Inductor's scheduler: where a check may fuse, and running checks as soon as they can run."""
 
 from __future__ import annotations
 
@@ -145,19 +145,22 @@ def compute_last_usage(original: Function, scheduler: Scheduler) -> None:
 
 
 def _hoist_checks(nodes: list[BaseSchedulerNode], state: State) -> list[BaseSchedulerNode]:
-    """Run the device's lone checks and reports as soon as they can, so the host waits least."""
-    written_at: dict[str, int] = {}
+    """Run the device's lone checks and its steps as soon as they can, so the host waits least."""
+    written_at: dict[str, float] = {}
     slots = {}
-    # Reporting latches the failure, which disables later guarded ops. If the caller may go on with
-    # the outputs, schedule it last.
-    may_go_on = state.instrument is not None and state.instrument.finishes_call
+    on_device = [slot for slot, node in enumerate(nodes) if node.get_device() == state.device]
+    last_kernel = max(
+        (slot for slot in on_device if not _is_only(nodes[slot], ORDERING)), default=-1
+    )
+    slot: float
     for slot, node in enumerate(nodes):
-        if node.get_device() == state.device and _is_only(node, ORDERING):
-            slot = max((written_at.get(d.name, -1) for d in node.unmet_dependencies), default=-1)
-            if may_go_on and isinstance(node.node, Report) and node.node.ends_call:
-                slot = len(nodes)
-        slots[node] = slot
-        written_at.update(dict.fromkeys(node.get_buffer_names(), slot))
+        earliest = max((written_at.get(d.name, -1) for d in node.unmet_dependencies), default=-1)
+        if isinstance(node.node, Report) and node.node.ends_call:
+            slot = last_kernel + 0.5
+        elif node.get_device() == state.device and _is_only(node, ORDERING):
+            slot = earliest
+        slots[node] = max(slot, earliest)
+        written_at.update(dict.fromkeys(node.get_buffer_names(), slots[node]))
     return sorted(nodes, key=slots.__getitem__)
 
 

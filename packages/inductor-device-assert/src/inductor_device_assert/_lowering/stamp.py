@@ -15,7 +15,7 @@ from .._install.patches import Function
 from .._ir.encoding import encode, is_encoded
 from .._ir.fx import call_before, graphs
 from .._ir.message import fields
-from .._ir.op import CHECK, FUNCTIONAL, STATEMENT, add_check, assert_nodes
+from .._ir.op import ASYNC, CHECK, FUNCTIONAL, STATEMENT, add_check, assert_nodes
 from .._ir.place import Place
 from .._ir.site import Site
 from .cache_key import asserting_ops, covering_decompositions
@@ -72,12 +72,13 @@ def _stamp_assert(node: Node, is_traced: bool) -> None:
 
 
 def _is_exported(node: Node) -> bool:
-    """Export keeps no mark of a statement, so each of a program's own asserts is taken for one.
+    """Each of an exported program's asserts is taken for a statement, unless it is known not to be.
 
-    Code that means to trap calls `torch._assert_async`, and a decomposed op keeps its own name.
+    A decomposed op keeps its own name.
     """
-    written_as = (node.meta.get("torch_fn") or ("", ""))[1].split(".")
-    return node.target is aten._assert_async.msg and asserting_ops().isdisjoint(written_as)
+    written_as = (node.meta.get("torch_fn") or ("", ""))[1]
+    is_statement = written_as != ASYNC and asserting_ops().isdisjoint(written_as.split("."))
+    return node.target is aten._assert_async.msg and is_statement
 
 
 def _stamp_check(node: Node, *args: Any) -> None:

@@ -13,6 +13,7 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 
 from .._ir.site import Site
+from .._runtime.deferred_block import current_block
 from .._runtime.layout import MAX_CHECKS, Layout, code
 from .client import Instrument
 
@@ -28,12 +29,19 @@ class State:
     device: torch.device | None
     """Where Triton kernels keep their record."""
     instrument: Instrument | None
+    inherits: set[str]
+    """The records that know of earlier calls' failures, and so count from the graph's start."""
     sites: list[Site] = field(default_factory=list)
     """The checks lowered so far, in program order."""
     tests_on_host: bool = False
     """Whether there is an unfused check, whose error the guard has to raise."""
     masked_writes: dict[str, int] = field(default_factory=dict)
     """The buffers that are written only if the checks before the code have passed."""
+    unmasked_on: set[torch.device] = field(default_factory=set)
+    """The devices of the inputs that are written with no mask."""
+    ungated_on: set[torch.device] = field(default_factory=set)
+    """The devices of the indices that an earlier call's failure does not make harmless."""
+    reads_cpu_record: bool = False
     follows: dict[str, list[str]] = field(default_factory=dict)
     """For an operation, the buffers that must be finished before it starts."""
     _parts: dict[tuple[object, int], tuple[object, object]] = field(default_factory=dict)
@@ -62,16 +70,16 @@ class State:
         """Which record the device's kernels can reach. With none, checks there are unfused."""
         if device == self.device:
             return TRITON
-        return CPP if _generator(device) == CPP else None
+        return CPP if generator(device) == CPP else None
 
 
 def state_of(graph: object) -> State | None:
-    """None for a graph with no checks, which must compile as in stock torch."""
+    """None for a graph that must compile as in stock torch."""
     return getattr(graph, "assert_state", None)
 
 
 def current() -> State:
-    """For code that runs only in a graph with checks."""
+    """For code that runs only in a graph that has a state."""
     return cast(State, state_of(V.graph))
 
 
@@ -81,9 +89,16 @@ def condition_device(node: Node) -> torch.device:
 
 def triton_device(devices: Iterable[torch.device]) -> torch.device | None:
     """The one device on which a graph with checks on these keeps a record for Triton kernels."""
-    return next((device for device in devices if _generator(device) == TRITON), None)
+    return next((device for device in devices if generator(device) == TRITON), None)
 
 
-def _generator(device: torch.device) -> str | None:
+def protected_kinds() -> set[str]:
+    """The kinds of kernel that may run after a failure here. A CPU goes on only with a group."""
+    if (block := current_block()) is None:
+        return set()
+    return {TRITON} if block.group is None else {TRITON, CPP}
+
+
+def generator(device: torch.device) -> str | None:
     backends = {"cpu": config.cpu_backend, "cuda": config.cuda_backend}
     return None if config.fx_wrapper else backends.get(device.type)

@@ -1,6 +1,6 @@
 """The order of one graph's checks, and of the steps that act on their results.
 
-There are two kinds of step. A *report* is a kernel that posts the device's record to the host.
+There are two kinds of step. A *report* is a kernel that traps on a failure if no host is listening.
 At a *stop* the host waits for the checks so far, and raises if one has failed. Steps run in
 program order, so the first failure is the one raised. Checks run wherever they fuse best.
 """
@@ -30,8 +30,8 @@ class Timeline:
         self.unraised: dict[str, list[str]] = {}
         """For each record that may hold a failure, the nodes to run before it is read."""
         self.last_step: list[str] = []
-        self.used: set[str] = set()
-        """The records that have had a check. In `deferred(group)`, a call goes on after a stop."""
+        self.used = set(state.inherits)
+        """The records that a gate reads. In `deferred(group)`, a call goes on after a stop."""
         self._written: list[tuple[int, str]] = []
         """The inputs that are written with no mask, each with the number of stops before."""
         self._stops = 0
@@ -77,15 +77,26 @@ class Timeline:
             self.unraised[record] = [node.get_name()]
         return node
 
-    def report(self, code: int, ends_call: bool = False) -> None:
+    def report(self, code: int) -> None:
         """Report the device's checks before `code`, unless that has been done."""
-        if (self._unreported or ends_call) and (device := self._state.device):
-            self._unreported = False
-            self.add_step(
-                Report.on(device, code, self._reported_at, ends_call), self.unraised.get(TRITON, ())
-            )
-            self._reported_at = code
+        if self._unreported and (device := self._state.device):
+            self._add_report(device, code, ends_call=False)
             self.add_step(HostStep(device, host_code.mark))
+
+    def end_call(self, code: int) -> None:
+        """The host may wait for the last check, and a last report makes the record reusable."""
+        if (device := self._state.device) is None or not self._state.sites:
+            return
+        if self._unreported:
+            self.add_step(HostStep(device, host_code.mark), self.unraised.get(TRITON, ()))
+        self._add_report(device, code, ends_call=True)
+        if self._graph.aot_mode:
+            self.add_step(HostStep(CPU, partial(host_code.wait, code=code, written=list)))
+
+    def _add_report(self, device: torch.device, code: int, ends_call: bool) -> None:
+        report = Report.on(device, code, self._reported_at, ends_call)
+        self.add_step(report, self.unraised.get(TRITON, ()))
+        self._unreported, self._reported_at = False, code
 
     def add_effect(self, operation: ir.Operation) -> None:
         """Have the next stop follow the operation."""
@@ -105,7 +116,7 @@ class Timeline:
             if record == CPP:
                 write: Any = partial(host_code.raise_if_failed, code=code, written=written)
             else:
-                write = partial(host_code.wait, written=written)
+                write = partial(host_code.wait, code=code, written=written)
                 self.report(code)
                 if self._graph is not self._state.root:  # Only the root is split around stops.
                     self._state.root.disable_cudagraphs_reason = "a subgraph waits for an assert"

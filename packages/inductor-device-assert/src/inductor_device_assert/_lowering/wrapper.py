@@ -15,7 +15,9 @@ from torch._inductor.virtualized import V
 
 from .._install.patches import Function
 from .._runtime.wrapper_calls import TEST_ON_HOST
-from . import host_code
+from . import aot_code, host_code
+from .buffers import Report
+from .exposure import protect_exposed
 from .host_code import DEVICE_RECORD
 from .state import state_of
 
@@ -31,7 +33,7 @@ def codegen(original: Function, graph: GraphLowering) -> Any:
     with config.patch(options):
         wrapper_code, kernel_code = original(graph)
     if graph.aot_mode and graph.cpp_wrapper:
-        wrapper_code.value = host_code.let_text_reach_python(wrapper_code.value)
+        wrapper_code.value = aot_code.let_text_reach_python(wrapper_code.value)
     return wrapper_code, kernel_code
 
 
@@ -55,6 +57,8 @@ def kernel_call(
 ) -> None:
     if _passes(call_args, DEVICE_RECORD):
         host_code.declare_device_record(wrapper)
+        if isinstance(getattr(V.graph.scheduler.current_node, "node", None), Report):
+            kernel_name = host_code.report_kernel(kernel_name)
     elif _passes(call_args, host_code.cpu_record_address()):
         host_code.declare_cpu_record(wrapper)
     original(wrapper, kernel_name, call_args, **k)
@@ -79,7 +83,7 @@ def tuning_call(
 def end_of_module(
     original: Function, wrapper: PythonWrapperCodegen, module: IndentedBuffer
 ) -> None:
-    if (state := state_of(V.graph)) and state.sites:
+    if (state := state_of(V.graph)) and (state.sites or state.device or state.reads_cpu_record):
         module.writelines(host_code.module_footer(state))
     original(wrapper, module)
 
@@ -93,3 +97,4 @@ def post_compile(
     is_guarded = hasattr(compiled.current_callable, "device_asserts")
     if asserts and compiled.cudagraph_info and not is_guarded:
         compiled.current_callable = asserts.guard(compiled.current_callable)
+    protect_exposed(compiled)

@@ -2,57 +2,104 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-from collections.abc import Hashable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from . import threads
-from .failure import Explain, claim
-from .mailbox import Record, first_error
-from .ranks import agree
+from . import ranks, threads
+from .failure import claim
+from .status import Status, take_status
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
+_LAG = 16
+"""How many steps after a device's agreement the host looks at it, by when it has long arrived."""
+
 
 class Block:
     def __init__(self) -> None:
-        self.number = next(n for n in itertools.count(1) if _open.setdefault(n, self) is self)
+        self.number = 1
         """This block's id, which is the smallest that is not in use."""
+        while open_blocks.setdefault(self.number, self) is not self:
+            self.number += 1
         self.group: ProcessGroup | None = None
         """With a process group, no rank may raise until all do: the others would wait for it."""
         self.outer_groups: list[ProcessGroup | None] = []
         """For each `deferred()` that is open, the group from before it."""
-        self.records: dict[Hashable, Record] = {}
-        self.explain: Explain | None = None
-        """For the compiled call in progress."""
+        self.statuses: dict[torch.device, Status] = {}
         self.agreed: BaseException | None = None
         """The last error that the group has raised together."""
+        self.has_failed = False
+        """Whether the host knows of a failure that the group has yet to raise."""
+        self.undo: list[Callable[[], None]] = []
+        """Called with the devices idle, just before the failure, if there is one, is cleared."""
         self._held: BaseException | None = None
         self._originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._agreements: deque[tuple[torch.Tensor, Any]] | None = None
 
-    @property
-    def holds_error(self) -> bool:
-        return self._held is not None
+    def status_for(self, device: torch.device, stream: int) -> Status:
+        """The status for kernels that are about to be launched on the stream."""
+        if (status := self.statuses.get(device)) is None:
+            status = self.statuses[device] = take_status(device, stream)
+            if self.has_failed:
+                status.set()
+        if stream not in status.streams:
+            status.add_stream(stream)
+        if len(self.statuses) > 1:  # A kernel can't see another device's word.
+            self.settle(but=status)
+        return status
+
+    def raise_if_posted(self, status: Status) -> None:
+        if status.posted.value and self.group is None and (error := self.take_error()):
+            raise error
+
+    def settle(self, written: Iterable[torch.Tensor] = (), but: Status | None = None) -> None:
+        """Wait for the checks so far, before code that a failure would not stop on the device."""
+        for status in self.statuses.values():
+            if status is not but and status.wait_for_checks():
+                self.raise_if_posted(status)
+                if self.group is not None:
+                    self.hold(None, ())
+        if self.has_failed:
+            self.hold(None, written)
 
     def hold(self, error: BaseException | None, about_to_change: Iterable[torch.Tensor]) -> None:
         """Let a failed call go on. Writes that it can't skip are undone when the group raises."""
-        self._held = self._held or error
+        if not self.has_failed:
+            self._held, self.has_failed = error, True
+            for status in self.statuses.values():
+                status.set()
         for tensor in about_to_change:
             if tensor.data_ptr() not in self._originals:
                 self._originals[tensor.data_ptr()] = tensor.data, tensor.data.clone()
 
+    def agree_on_device(self, status: Status) -> None:
+        """Set every rank's status if one rank's is set, with no wait.
+
+        The ranks must raise at the same point, so each looks at the same, earlier agreement.
+        """
+        status.is_set_by_others = True
+        torch.distributed.all_reduce(status.found_inf, torch.distributed.ReduceOp.MAX, self.group)
+        copy, copied = status.found_inf.to("cpu", non_blocking=True), torch.cuda.Event()
+        copied.record(threads.stream_object(status.device))
+        agreements = self._agreements = self._agreements or deque()
+        agreements.append((copy, copied))
+        if len(agreements) > _LAG:
+            copy, copied = agreements.popleft()
+            if not copied.query():
+                copied.synchronize()
+            if copy.tolist() and (error := self.take_error()):
+                raise error
+
     @contextmanager
     def suspended(self) -> Iterator[None]:
         """Raise any earlier failure, and then run a call that waits as it would outside."""
-        is_capturing = torch.cuda.is_initialized() and threads.capturing()
-        if not is_capturing and (error := self.take_error()):
+        if error := self.take_error():
             raise error
         outer = _current.get()
         _set(None)
@@ -62,35 +109,45 @@ class Block:
             _current.set(outer)
             threads.share_with_backward(self.number)
 
-    def take_error(self, alone_if_none: bool = False) -> BaseException | None:
-        """Wait for the device, and return the first failure's error. A group's ranks all must."""
-        on_device = first_error(self.records.values())
-        error, self._held = self._held or on_device, None
+    def take_error(
+        self, alone_if_none: bool = False, cut_short: torch.Tensor | None = None
+    ) -> BaseException | None:
+        """Wait for the devices, and return the first failure's error. A group's ranks all must."""
+        while self.undo:
+            for status in self.statuses.values():
+                status.synchronize()
+            self.undo.pop()()
+        error, self._held, self.has_failed, self._agreements = self._held, None, False, None
+        for status in self.statuses.values():
+            on_device = status.take_error(cut_short)
+            error = error or on_device
         if error is not None:
             claim(error)  # It comes from an earlier call than the one that may be running.
-        with torch.inference_mode():
-            while self._originals:
+        while self._originals:
+            with torch.inference_mode():
                 tensor, original = self._originals.popitem()[1]
                 tensor.copy_(original)
         if self.group is not None and (error or not alone_if_none):
-            error = self.agreed = agree(error, self.group)
+            error = self.agreed = ranks.agree(error, self.group, next(iter(self.statuses), None))
         return error
 
 
-_open: dict[int, Block] = {}
+open_blocks: dict[int, Block] = {}
+"""Those of all threads, by number. Code that runs on every call looks here first."""
+
 _current: ContextVar[Block | None] = ContextVar("inductor_device_assert.block", default=None)
 
 
 def current_block() -> Block | None:
-    block = _current.get()
-    return _open.get(threads.shared_by_forward()) if block is None else block
+    if not open_blocks:
+        return None
+    return _current.get() or open_blocks.get(threads.shared_by_forward())
 
 
 @threads.untraced
 def enter_block(group: ProcessGroup | None) -> None:
     """Start a block, or join the one that is open."""
     if (block := current_block()) is None:
-        _watch_optimizers()
         _set(block := Block())
     block.outer_groups.append(block.group)
     if group is not None:
@@ -113,32 +170,11 @@ def leave_block(group: ProcessGroup | None, raised: BaseException | None) -> Non
         block.group = block.outer_groups.pop()
         if not block.outer_groups:
             _set(None)
-            del _open[block.number]
+            del open_blocks[block.number]
     if not block.outer_groups:
-        for record in block.records.values():
-            record.release()
+        for status in block.statuses.values():
+            status.release()
     if error and not interrupted:
-        raise error
-
-
-@functools.cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_before_optimizer_step)
-
-
-def _before_optimizer_step(*_: object) -> None:
-    """Keep a failed step's gradients out of the weights.
-
-    Without a process group, this waits only for the last check's event, not for all of backward.
-    """
-    if torch.compiler.is_compiling() or (block := current_block()) is None:
-        return
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        return
-    for record in block.records.values():
-        record.reported.synchronize()
-    must_look = block.group is not None or any(r.posted[0] for r in block.records.values())
-    if must_look and (error := block.take_error()):
         raise error
 
 

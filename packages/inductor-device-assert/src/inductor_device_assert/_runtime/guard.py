@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from .._ir.encoding import decode
-from . import threads
+from . import optimizers, threads
 from .deferred_block import Block, current_block
-from .layout import Diagnosis, Layout
-from .mailbox import Record, first_error
+from .failure import Explain
+from .layout import FAILURE, LATCH, Diagnosis, Layout
+from .ring import Ring, Rings
+from .status import take_status
+from .user_graphs import current_capture
 
 Call = Callable[[list[Any]], Any]
 
@@ -22,17 +24,24 @@ Call = Callable[[list[Any]], Any]
 class _Running:
     """A call in progress."""
 
-    __slots__ = ("error", "graph", "marks", "parameters", "record", "words")
+    __slots__ = ("error", "graph", "is_checked", "marks", "parameters", "record", "reports", "ring")
     graph: Graph
     parameters: dict[int, torch.Tensor] | None
-    record: Record | None
-    words: torch.Tensor
+    ring: Ring | None
+    """None on the CPU, and while the user captures the call."""
+    record: torch.Tensor
+    reports: bool
     marks: bool
+    """Whether to record an event after the last check."""
+    is_checked: bool
+    """Whether the call has come to the end of its checks, or has been stopped by one."""
     error: BaseException | None
 
 
 class _Thread(threading.local):
     running: Any = None
+    explain: Explain | None = None
+    """For the compiled call in progress, if its error will be raised after it has returned."""
 
 
 this_thread = _Thread()
@@ -41,64 +50,81 @@ this_thread = _Thread()
 class Graph:
     """The checks of one generated module.
 
-    `device` is where its Triton kernels keep their record. An optimizer waits for the checks of a
-    `training` graph. A `rehearsal` is a run that Inductor makes on invented inputs to tune the
-    kernels; it raises nothing.
+    `device` is where its Triton kernels keep their record. A `rehearsal` is a run that Inductor
+    makes on invented inputs to tune the kernels; it raises nothing.
     """
 
     def __init__(
-        self,
-        sites: Sequence[str],
-        diagnosis: Diagnosis | None,
-        device: str | None,
-        training: bool,
-        rehearsal: bool,
+        self, sites: Sequence[str], diagnosis: Diagnosis | None, device: str | None, rehearsal: bool
     ) -> None:
         self.layout = Layout(
             list(map(decode, sites)), diagnosis.flag_count if diagnosis else 0, diagnosis
         )
         self.cpu_record = ctypes.c_int64 * self.layout.size
-        self.device = None if device is None else torch.device(device)
-        self.training = training
+        self.rings = None if device is None else Rings(self.layout, torch.device(device))
         self.rehearsal = rehearsal
         self.waits = rehearsal or any(site.waits for site in self.layout.sites)
-        self.captured: Record | None = None
-        """The record whose address a CUDA graph holds. Every later call must use it."""
         self.marks_after_call = False
         """Whether the host's wait ends with the whole call, and not at an event inside it."""
-        self._pools: defaultdict[int, list[Record]] = defaultdict(list)
+        self._has_checks = bool(sites)
         self._parameters = diagnosis.inputs if diagnosis else set()
         self._hold = diagnosis.hold if diagnosis else lambda error: False
         self._remembers = self.layout.needs_call
+        if device is not None:
+            optimizers.watch()  # It may be captured into a CUDA graph, with an optimizer step.
+
+    def cpu_record_in_block(self) -> Any:
+        """A record that starts as failed if the call goes on after an earlier one's failure."""
+        words = self.cpu_record()
+        if (block := current_block()) and block.has_failed:
+            words[FAILURE] = LATCH
+        return words
 
     def fail(self, words: Sequence[int], *written: torch.Tensor, may_go_on: bool = True) -> None:
         """Raise for a CPU's record. `written` are the inputs that the call has yet to write."""
         if self.rehearsal:
             return
         running, block = this_thread.running, current_block()
+        if block is not None and self.rings is None:
+            block.settle()  # An earlier call may have failed on a GPU.
+        goes_on = block is not None and block.group is not None and may_go_on
+        if block is not None and goes_on and block.has_failed:
+            return block.hold(None, written)
         is_running = running is not None and running.graph is self
         failure = self.layout.read(words, running.parameters if is_running else None)
-        if block is not None and block.group is not None and may_go_on:
-            block.hold(None if block.holds_error else failure.error(block.explain), written)
+        if block is not None and goes_on:
+            block.hold(failure.error(this_thread.explain), written)
         elif not self._hold(error := failure.error()):
             try:
                 raise error
             finally:
                 del error  # Its traceback holds this frame, and so the call's tensors.
+        return None
 
     def guard(self, call: Call) -> Call:
         """Wrap the module's entry point so that a failure comes out as eager's error."""
-        thread, device, positions = this_thread, self.device, self._parameters
+        thread, rings, positions = this_thread, self.rings, self._parameters
 
         def guarded(args: list[Any]) -> Any:
             outer = thread.running
             if outer is not None and outer.graph is self:
                 return call(args)  # CUDA graphs put a second guard around the first.
             running = thread.running = _Running()
-            running.graph, running.record, running.error = self, None, None
+            running.graph, running.ring, running.error = self, None, None
             running.parameters = {at: args[at] for at in positions} if positions else None
             try:
-                return call(args) if device is None else self._run(running, call, args, device)
+                if rings is None:
+                    return call(args)
+                stream = threads.current_stream(rings.device)
+                if stream and threads.capturing():
+                    return self._run_in_capture(running, call, args, rings)
+                if not self.rehearsal and (block := current_block()) is not None:
+                    return self._run_ahead(running, call, args, rings, stream, block)
+                if self.waits:
+                    return self._run_and_wait(running, call, args, rings, stream)
+                ring = running.ring = rings.get(None, stream)
+                running.record, running.reports, running.marks = ring.records[0], True, False
+                return call(args)
             except RuntimeError:
                 if replacement := running.error:
                     raise replacement from replacement.__cause__
@@ -109,63 +135,75 @@ class Graph:
         guarded.device_asserts = self  # type: ignore[attr-defined]
         return guarded
 
-    def _run(self, running: _Running, call: Call, args: list[object], device: torch.device) -> Any:
-        stream = threads.current_stream(device)
-        if stream and threads.capturing():
-            # The user's own CUDA graph is replayed with no Python. With no mailbox, it traps.
-            running.words = torch.zeros(self.layout.size, dtype=torch.int64, device=device)
-            return call(args)
+    def _run_in_capture(self, running: _Running, call: Call, args: list[Any], rings: Rings) -> Any:
+        capture = current_capture()
+        record = capture.record(rings, this_thread.explain, running.parameters) if capture else None
+        if record is None:
+            record = torch.zeros(self.layout.size, dtype=torch.int64, device=rings.device)
+        running.record, running.reports = record, True
+        return call(args)
 
-        block = None if self.rehearsal else current_block()
-        record = self._take_record(device, stream, block)
-        waits = block is None and self.waits
-        if record.traps != (block is None and not waits):
-            record.set_traps(not record.traps)
-        running.words, running.record, running.marks = record.words, record, waits or self.training
+    def _run_ahead(
+        self,
+        running: _Running,
+        call: Call,
+        args: list[Any],
+        rings: Rings,
+        stream: int,
+        block: Block,
+    ) -> Any:
+        status = block.status_for(rings.device, stream)
+        if status.posted.value:
+            block.raise_if_posted(status)
+        ring = running.ring = rings.get(status, stream)
+        turn = ring.turn = (ring.turn + 1) % len(ring.records)
+        running.record, running.reports, running.marks = ring.records[turn], not turn, ring.marks
+        if not self._has_checks:
+            return call(args)
+        status.rings[ring], running.is_checked = status.streams[stream], False
         if self._remembers:
-            record.remember(block.explain if block else None, running.parameters)
-        if block is not None and block.group is not None:
-            return call(args)
-
-        outputs = None
+            ring.remember(this_thread.explain, running.parameters)
         try:
-            if not record.posted[0]:  # Otherwise an earlier call in this block has failed.
-                outputs = call(args)
-                if self.marks_after_call and running.marks:
-                    record.reported.record(record.stream)
-                if waits:
-                    record.reported.synchronize()
-                if not record.posted[0]:
-                    return outputs
-            error = _take_error(block, record)
+            outputs = call(args)
         except BaseException as raised:
-            error = _take_error(block, record)
-            record.clear()  # A later check may have failed without being reported.
+            error = None if block.group else block.take_error(cut_short=_unchecked(running))
             if error is None or not isinstance(raised, Exception):
                 raise
-        finally:
-            if block is None:
-                record.release()
-        is_complete = block is None and outputs is not None
-        if error is None or self.rehearsal or (is_complete and self._hold(error)):
-            return outputs
-        del outputs  # CUDA graphs would take outputs held by the traceback for live ones.
+        else:
+            if running.marks and self.marks_after_call:
+                ring.checked.record(ring.stream)
+            status.rings[ring] = ring.checked if running.marks else status.streams[stream]
+            if not status.posted.value or block.group or (error := block.take_error()) is None:
+                return outputs
+            del outputs  # CUDA graphs would take outputs held by the traceback for live ones.
         raise error
 
-    def _take_record(self, device: torch.device, stream: int, block: Block | None) -> Record:
-        record = self.captured or (block and block.records.get((self, stream)))
-        if not record:
-            pool = self._pools[stream]
-            try:
-                record = pool.pop()
-            except IndexError:
-                record = Record(self.layout, device, pool)
-        elif record is self.captured and record.stream.cuda_stream != stream:
-            record.stream = torch.cuda.current_stream(device)
-        if block is not None:
-            block.records[self, stream] = record
-        return record
+    def _run_and_wait(
+        self, running: _Running, call: Call, args: list[Any], rings: Rings, stream: int
+    ) -> Any:
+        status = take_status(rings.device, stream)
+        ring = running.ring = rings.get(status, stream)
+        running.record, running.reports = ring.records[0], len(ring.records) == 1
+        running.marks, running.is_checked = True, False
+        status.rings[ring], status.streams[stream] = None, ring.stream
+        if self._remembers:
+            ring.remember(None, running.parameters)
+        try:
+            outputs = call(args)
+            (ring.stream if self.marks_after_call else ring.checked).synchronize()
+        except BaseException as raised:
+            error = status.take_error(_unchecked(running))
+            if error is None or not isinstance(raised, Exception):
+                raise
+        else:
+            error = status.take_error() if status.posted.value else None
+            if error is None or self.rehearsal or self._hold(error):
+                return outputs
+            del outputs
+        finally:
+            status.release(is_still_read=True)
+        raise error
 
 
-def _take_error(block: Block | None, record: Record) -> BaseException | None:
-    return block.take_error() if block else first_error([record])
+def _unchecked(running: _Running) -> torch.Tensor | None:
+    return None if running.is_checked else running.record

@@ -11,12 +11,15 @@ import triton.language as tl
 from . import layout
 
 LOCK = tl.constexpr(layout.LOCK)
+STATUS = tl.constexpr(layout.STATUS)
 MAILBOX = tl.constexpr(layout.MAILBOX)
-CLOCK = tl.constexpr(layout.CLOCK)
+SHARED = tl.constexpr(layout.SHARED)
+TOKEN = tl.constexpr(layout.TOKEN)
 CALLS = tl.constexpr(layout.CALLS)
+COUNTER = tl.constexpr(layout.COUNTER)
 VALUES = tl.constexpr(layout.VALUES)
-POSTED_TIME = tl.constexpr(layout.POSTED_TIME)
-POSTED_CALLS = tl.constexpr(layout.POSTED_CALLS)
+ONE = tl.constexpr(layout.ONE)
+RING_SHIFT = tl.constexpr(layout.RING_SHIFT)
 INDEX_BITS = tl.constexpr(layout.INDEX_BITS)
 LAST_INDEX = tl.constexpr(layout.LAST_INDEX)
 LATCH = tl.constexpr(layout.LATCH)
@@ -48,10 +51,27 @@ def _flag_ptx(pack: int) -> str:
 
 
 @triton.constexpr_function
+def _claim_ptx(record: str) -> str:
+    """`_claim`, which leaves if the status is another call's."""
+    status = f"[shared+{8 * layout.STATUS}]"
+    return (
+        f".reg .s64 shared, token; ld.global.s64 shared, [{record}+{8 * layout.SHARED}]; "
+        f"setp.eq.s64 p, shared, 0; @p mov.s64 shared, {record}; "
+        f"ld.global.s64 token, [{record}+{8 * layout.TOKEN}]; or.b64 token, token, {layout.ONE}; "
+        f"ld.volatile.global.s64 old, {status}; setp.eq.s64 p, old, 0; "
+        f"@p atom.global.cas.b64 old, {status}, 0, token; setp.eq.s64 mine, old, 0; "
+        "setp.ne.and.s64 p, old, token, !mine; @p bra DONE; "
+        f"ld.global.s64 old, [shared+{8 * layout.MAILBOX}]; setp.ne.and.s64 p, old, 0, mine; "
+        "@p st.volatile.global.s64 [old], 1; "
+    )
+
+
+@triton.constexpr_function
 def _fail_ptx(pack: int, bits: int, count: int) -> str:
     """The arguments are those that `fail_by_thread` passes, and end with `count` values."""
     bad, index, first_key, record, values = pack, 2 * pack, 3 * pack, 4 * pack, 5 * pack
     ptx = f"@!p bra DONE; .reg .u{bits} first; .reg .s64 key, old; .reg .pred mine; "
+    ptx += _claim_ptx(f"${record}")
     ptx += "".join([f".reg .s64 value{slot}; " for slot in range(count)])
     # Find this thread's first bad element.
     ptx += f"mov.u{bits} first, -1; "
@@ -125,6 +145,24 @@ def in_block(flags: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _shared(record: tl.tensor) -> tl.tensor:
+    """The words whose STATUS and MAILBOX the record uses."""
+    address = tl.load(record + SHARED)
+    return tl.where(address == 0, record.to(tl.int64), address).to(tl.pointer_type(tl.int64))
+
+
+@triton.jit
+def _claim(record: tl.tensor) -> tl.tensor:
+    """Whether this call's is the first failure. If so, the host hears of it."""
+    shared, token = _shared(record), tl.load(record + TOKEN) | ONE
+    status = tl.atomic_cas(shared + STATUS, tl.zeros_like(token), token)
+    mailbox = tl.load(shared + MAILBOX)
+    if (status == 0) & (mailbox != 0):
+        tl.store(mailbox.to(tl.pointer_type(tl.int64)), 1)
+    return (status == 0) | (status == token)
+
+
+@triton.jit
 def fail(
     record: tl.tensor, code: tl.tensor, bad: tl.tensor, index: tl.tensor, values: tl.tuple
 ) -> None:
@@ -132,6 +170,7 @@ def fail(
     bad, index = tl.broadcast(bad, index)
     first = tl.min(tl.where(bad, index, index.dtype.get_int_max_value()))
     key = tl.cast(code, tl.int64) << INDEX_BITS | LAST_INDEX - first.to(tl.int64)
+    key = tl.where(_claim(record), key, 0)
     earlier = tl.atomic_max(record, key)
     if len(values) > 0:  # noqa: SIM102
         if key > earlier:
@@ -149,8 +188,9 @@ def fail(
 
 @triton.jit
 def passed(record: tl.tensor, code: tl.tensor) -> tl.tensor:
-    """Whether all the checks before `code` have passed."""
-    return tl.load(record) >> INDEX_BITS <= code
+    """Whether all the checks before `code` have passed, in this call and in the earlier ones."""
+    status, token = tl.load(_shared(record) + STATUS), tl.load(record + TOKEN) | ONE
+    return (status == 0) | ((status == token) & (tl.load(record) >> INDEX_BITS <= code))
 
 
 @triton.jit
@@ -161,30 +201,21 @@ def report(
     FLAGS: tl.constexpr,
     COUNT: tl.constexpr,
 ) -> tl.tensor:
-    """Post a new failure of a check before `code`. With no mailbox, return its code, to trap on."""
-    key, trap = tl.load(record), tl.cast(0, tl.int64)
-    failed = key >> INDEX_BITS
-    is_new = (failed > code) & (key < LATCH)
-    for start in range(0, COUNT, 128):
-        at = start + tl.arange(0, 128)
-        flags = tl.load(record + FLAGS + at, mask=at < COUNT)
-        tl.store(record + FLAGS + COUNT + at, flags, mask=at < tl.where(is_new, COUNT, 0))
-        if ENDS_CALL:
-            tl.store(record + FLAGS + at, 0, mask=at < COUNT)
-    if is_new:
-        tl.debug_barrier()  # Every thread has read the word that is about to change.
-        address = tl.load(record + MAILBOX)
-        if address != 0:
-            mailbox = address.to(tl.pointer_type(tl.int64))
-            clock = tl.load(record + CLOCK).to(tl.pointer_type(tl.int64))
-            tl.store(mailbox + POSTED_TIME, tl.atomic_add(clock, 1))
-            tl.store(mailbox, failed)
-            tl.store(record, key | LATCH)
-        else:
-            trap = failed
+    """With no mailbox, return the code of a failed check before `code`, to trap on."""
+    shared, failed = _shared(record), tl.load(record) >> INDEX_BITS
     if ENDS_CALL:
-        address, calls = tl.load(record + MAILBOX), tl.load(record + CALLS) + 1
-        if (key == 0) & (address != 0):
+        status = tl.load(shared + STATUS)
+        is_new = (status != 0) & (status >> RING_SHIFT == tl.load(record + TOKEN) >> RING_SHIFT)
+        counter, calls = tl.load(record + COUNTER), tl.load(record + CALLS) + 1
+        for start in range(0, COUNT, 128):
+            at = start + tl.arange(0, 128)
+            flags = tl.load(record + FLAGS + at, mask=at < COUNT)
+            tl.store(record + FLAGS + COUNT + at, flags, mask=at < tl.where(is_new, COUNT, 0))
+            tl.store(record + FLAGS + at, 0, mask=at < COUNT)
+        tl.debug_barrier()  # Every thread has read the words that are about to change.
+        if is_new:
+            tl.store(shared + STATUS, status | LATCH)
+        if (status == 0) & (counter != 0) & (tl.load(record + SHARED) != 0):
             tl.store(record + CALLS, calls)
-            tl.store(address.to(tl.pointer_type(tl.int64)) + POSTED_CALLS, calls)
-    return trap
+            tl.store(counter.to(tl.pointer_type(tl.int64)), calls)
+    return tl.where((failed > code) & (tl.load(shared + MAILBOX) == 0), failed, 0)

@@ -5,8 +5,14 @@ followed by the element's index, and both fall in order, so the word ends up nam
 element of the first check whatever order the kernels ran in. The thread that raised it last writes
 the element's VALUES, under the LOCK. After those come any flags.
 
-After a GPU graph's last check, a one-block kernel *reports*: it posts the code to a mailbox in host
-memory and latches the word, or traps if the record has no mailbox.
+On a GPU, records share a STATUS word, at the address in SHARED. Before all of the above, a failing
+thread swaps its record's TOKEN into it, and sets the word of host memory that MAILBOX points to.
+If another token is there, it records nothing. A record whose SHARED is 0 uses its own STATUS and
+MAILBOX, so a record of zeros is valid.
+
+A one-block kernel may *report* at the end of a call. With no mailbox, it traps on a failure.
+Otherwise it sets the status's LATCH bit, after which the token is no record's own. It also counts
+the CALLS that pass, and copies the count to the host memory that COUNTER points to.
 """
 
 from __future__ import annotations
@@ -21,13 +27,25 @@ import torch
 from .._ir.site import Site
 from .failure import Failure
 
-FAILURE, LOCK, MAILBOX, CLOCK, CALLS, VALUES = range(6)
-POSTED_CODE, POSTED_TIME, POSTED_CALLS = range(3)
+FAILURE, LOCK, STATUS, MAILBOX, SHARED, TOKEN, CALLS, COUNTER, VALUES = range(9)
 INDEX_BITS = 40
 LAST_INDEX = (1 << INDEX_BITS) - 1
 MAX_CHECKS = 1 << 20
 LATCH = 1 << 62
-"""Above every key: nothing replaces a reported failure until the host has raised it."""
+"""This is above every key too. As a CPU's FAILURE word, it stands for an earlier call's failure."""
+ONE = 0x3F800000
+"""1.0 as a float32, which is the low half of every token. A fused optimizer reads it as that."""
+RING_SHIFT = 36
+RING_LENGTH = 1 << RING_SHIFT - 32
+
+
+def token(ring: int, slot: int) -> int:
+    return ring << RING_SHIFT | slot << 32 | ONE
+
+
+def owner(status: int) -> tuple[int, int]:
+    """The ring and the slot in a status's token. The ring is 0 if no record has set it."""
+    return divmod((status & ~LATCH) >> 32, RING_LENGTH)
 
 
 def code(number: int) -> int:
@@ -93,7 +111,7 @@ class Layout:
         inputs: Mapping[int, torch.Tensor] | None = None,
         flags: Sequence[int] | None = None,
     ) -> Failure:
-        key = words[FAILURE] & ~LATCH
+        key = words[FAILURE]
         at, flags = number(key >> INDEX_BITS), words[self.flags :] if flags is None else flags
         if self.diagnosis and (failure := self.diagnosis.failure(at, flags, inputs)):
             return failure

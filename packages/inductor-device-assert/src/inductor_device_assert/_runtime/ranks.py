@@ -10,10 +10,26 @@ import torch.distributed as dist
 from .._error import DeviceAssertionError
 
 
-def agree(error: BaseException | None, group: dist.ProcessGroup) -> BaseException | None:
-    """The error of the lowest rank that has one. If none has, this is one one-word all-reduce."""
-    on_cpu = "gloo" in dist.get_backend(group) or not torch.accelerator.is_available()
-    device = torch.device("cpu") if on_cpu else torch.accelerator.current_accelerator()
+def _backends(group: dist.ProcessGroup) -> dict[str, str]:
+    """By type of device."""
+    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+
+
+def agrees_on(group: dist.ProcessGroup, device: torch.device) -> bool:
+    """Whether the group can reduce a tensor on the device with no wait. gloo goes by the host."""
+    return _backends(group).get(device.type, "gloo") != "gloo"
+
+
+def agree(
+    error: BaseException | None, group: dist.ProcessGroup, used: torch.device | None
+) -> BaseException | None:
+    """The error of the lowest rank that has one. If none has, this is one one-word all-reduce.
+
+    `used` is a device on which this rank has run checks.
+    """
+    device: torch.device | None = torch.device("cpu")
+    if "cpu" not in _backends(group):
+        device = group.bound_device_id or used or torch.accelerator.current_accelerator()
     rank, nobody = dist.get_rank(), dist.get_world_size()
     lowest = torch.tensor(nobody if error is None else rank, device=device)
     dist.all_reduce(lowest, dist.ReduceOp.MIN, group)

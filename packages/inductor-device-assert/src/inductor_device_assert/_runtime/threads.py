@@ -5,14 +5,25 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch._C._dynamo import eval_frame
 
 _KEYS = [f"inductor_device_assert.block.{byte}" for byte in range(2)]
+_NEVER_COMPILED = eval_frame._FrameExecStrategy(
+    eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP
+)
+_streams: dict[tuple[torch.device, int], Any] = {}
 
-untraced = torch._disable_dynamo
-"""Keeps Dynamo out of a function, without importing Dynamo until the function is called."""
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def untraced(function: Function) -> Function:
+    """`torch.compiler.disable`, with no wrapper to slow each call and no import of Dynamo."""
+    eval_frame.set_code_exec_strategy(function.__code__, _NEVER_COMPILED)
+    vars(function)["_torchdynamo_disable"] = True
+    return function
 
 
 def current_stream(device: torch.device) -> int:
@@ -20,9 +31,30 @@ def current_stream(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
 
 
+class _NoStream:
+    """Triton's interpreter runs kernels on the CPU, at once."""
+
+    def synchronize(self) -> None:
+        pass
+
+
+def stream_object(device: torch.device, handle: int | None = None) -> Any:
+    """The current stream, whose handle the caller may know. It is always the same object."""
+    key = device, current_stream(device) if handle is None else handle
+    if (stream := _streams.get(key)) is None:
+        stream = torch.cuda.current_stream(device) if device.type == "cuda" else _NoStream()
+        stream = _streams.setdefault(key, stream)
+    return stream
+
+
 def capturing() -> bool:
     """Whether the current stream is being captured. The default stream, 0, can't be."""
     return torch._C._cuda_isCurrentStreamCapturing()
+
+
+def may_be_capturing() -> bool:
+    """`capturing`, for a program that may have no GPU."""
+    return torch.cuda.is_initialized() and capturing()
 
 
 def outside_memory_pools(allocate: Callable[[], Any], stream: object) -> Any:
@@ -44,7 +76,8 @@ def outside_memory_pools(allocate: Callable[[], Any], stream: object) -> Any:
     try:
         threading.Thread(target=run).start()
     except RuntimeError:  # Python 3.12 and later start no thread while they exit.
-        return allocate()
+        with torch.inference_mode(False):
+            return allocate()
     return result.result()
 
 

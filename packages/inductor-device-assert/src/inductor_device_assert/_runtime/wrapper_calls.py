@@ -10,11 +10,20 @@ from . import threads
 from .deferred_block import current_block
 from .failure import Failure
 from .guard import this_thread
+from .layout import FAILURE, MAILBOX, SHARED, STATUS, TOKEN, last_key
+from .status import Status
+from .user_graphs import current_capture
 
 
 def record() -> torch.Tensor:
     """The words to pass to the running graph's kernels."""
-    return this_thread.running.words
+    running = this_thread.running
+    if (ring := running.ring) is not None:
+        rings = running.graph.rings
+        if threads.current_stream(rings.device) and threads.capturing():  # Inductor is capturing.
+            rings.pin(ring, running.record)
+            running.reports = True
+    return running.record
 
 
 def record_handle() -> object:
@@ -56,32 +65,64 @@ TEST_ON_HOST = torch.ops.device_assert.test_on_host.default
 torch.fx.node.has_side_effect(TEST_ON_HOST)
 
 
+class _NotLaunched:
+    @staticmethod
+    def run(*args: object, **kwargs: object) -> None:
+        pass
+
+
+def if_due(report: object) -> object:
+    """The report kernel, if this call has to launch it."""
+    return report if this_thread.running.reports else _NotLaunched
+
+
 def mark(is_last: int) -> None:
-    """Follows a report kernel. The host will wait until here, and not for the whole stream."""
+    """Follows the checks so far. The host will wait until here, and not for the whole stream."""
     running = this_thread.running
-    if (record := running.record) is None or not record.words.is_cuda:
+    running.is_checked = True
+    if (ring := running.ring) is None or not (running.marks or running.reports):
         return
-    stream = threads.current_stream(running.graph.device)
-    # Inductor is the one capturing, and its replays may or may not be waited for.
-    is_captured = stream and threads.capturing()
-    if is_captured:
-        running.graph.captured, record.pool = record, None
+    if (device := running.graph.rings.device).type != "cuda":
+        return
+    stream = threads.current_stream(device)
+    is_captured = stream and threads.capturing()  # Its replays may or may not be waited for.
     # An event inside a CUDA graph slows down every replay, and after the last kernel saves nothing.
-    if is_last or (is_captured and not record.replays_event):
+    if is_last or (is_captured and not ring.replays_event):
         running.graph.marks_after_call = True
     elif is_captured or running.marks:
         # Naming the stream saves a slow lookup. CUDA graphs warm up on another.
-        record.reported.record(record.stream if stream == record.stream.cuda_stream else None)
+        ring.checked.record(ring.stream if stream == ring.stream.cuda_stream else None)
 
 
-def wait(*written: torch.Tensor) -> None:
-    """Precedes an op that can't be made harmless: stop the call if a check has failed."""
+def wait(code: int, writes: int, *written: torch.Tensor) -> None:
+    """Precedes an op that can't be made harmless: stop if a check before `code` has failed."""
     running = this_thread.running
-    if (record := running.record) is None or record.traps or running.graph.rehearsal:
+    if (ring := running.ring) is None:
+        if capture := current_capture():
+            capture.add_unprotected("an op that would make the host wait", bool(writes))
         return
-    if record.words.is_cuda:
-        torch.cuda.current_stream(record.words.device).synchronize()
-    if record.posted[0]:
+    if (status := ring.status) is None or running.graph.rehearsal:
+        return
+    threads.stream_object(status.device).synchronize()
+    if status.posted.value and not _is_later(status, running.record, code):
         if (block := current_block()) is None or block.group is None:
+            running.is_checked = True
             raise RuntimeError("a device assert failed")  # The guard replaces this.
         block.hold(None, written)
+
+
+def _is_later(status: Status, record: torch.Tensor, code: int) -> bool:
+    """Whether the failure is this call's, of a check that was scheduled ahead of its turn."""
+    words = record.tolist()
+    return int(status.words[STATUS]) == words[TOKEN] and words[FAILURE] <= last_key(code)
+
+
+def scratch_record(record: torch.Tensor, is_report: bool) -> torch.Tensor:
+    """A copy to tune a kernel on. It skips what the real one would, and tells nobody."""
+    scratch, running = record.clone(), this_thread.running
+    if running is not None and running.ring is not None and (status := running.ring.status):
+        scratch[STATUS] = status.words[STATUS].to(scratch.device)
+    scratch[SHARED] = scratch[MAILBOX] = 0
+    if is_report:
+        scratch[FAILURE] = 0
+    return scratch

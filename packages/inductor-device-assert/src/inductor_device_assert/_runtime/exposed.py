@@ -1,0 +1,44 @@
+"""Compiled code is *exposed* if it could do harm after a failure, and does not read the status.
+
+Inside `deferred()`, the host waits for the checks so far before it runs such code.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+from .._install.patches import Function
+from . import threads
+from .deferred_block import current_block, open_blocks
+from .user_graphs import current_capture, open_captures
+
+_WHAT = (
+    "compiled code that would run on regardless. If that has no checks of its own, "
+    "call it once inside deferred() before you capture it"
+)
+
+
+def wait_first(
+    call: Callable[[list[Any]], Any], writes: bool, written: Collection[int]
+) -> Callable[[list[Any]], Any]:
+    """`writes` tells whether the harm would last. `written` are the positions of the inputs."""
+
+    @functools.wraps(call)
+    def after_the_checks(args: list[Any]) -> Any:
+        if open_captures and threads.may_be_capturing():
+            if capture := current_capture():
+                capture.add_unprotected(_WHAT, writes)
+        elif open_blocks and (block := current_block()):
+            block.settle(args[at] for at in written)
+        return call(args)
+
+    return after_the_checks
+
+
+@threads.untraced
+def call_aot_model(original: Function, model: object, *args: object, **kwargs: object) -> Any:
+    if (block := current_block()) and not threads.may_be_capturing():
+        block.settle()
+    return original(model, *args, **kwargs)
