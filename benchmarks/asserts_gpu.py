@@ -1,8 +1,11 @@
 """What a passing `assert y.isfinite().all()` costs on a CUDA GPU, in bfloat16.
 
 python benchmarks/asserts_gpu.py [part of a workload's name ...]        needs transformers
+
+With JAX installed, its checkify is timed in the same rounds as the first two workloads.
 """
 
+import importlib.util
 import multiprocessing
 import sys
 import time
@@ -22,7 +25,7 @@ from asserts_timing import (
 )
 from inductor_device_assert import DeviceAssertionError, deferred
 from torch import nn
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
 
 ON_GPU = {"device": "cuda", "dtype": torch.bfloat16}
 
@@ -90,34 +93,53 @@ def decode(check, width=2048):
     return partial(compile_alone(forward, mode="reduce-overhead"), x, position)
 
 
-def llama(check, train=False, **options):
-    """Checks the output of each layer, and of each projection and norm in it: 41 in all."""
+def make_llama(layers, train=False):
     config = LlamaConfig(
-        hidden_size=2048,
-        intermediate_size=5632,
-        num_hidden_layers=4,
-        num_attention_heads=16,
-        use_cache=False,
+        hidden_size=2048, intermediate_size=5632, num_hidden_layers=layers, num_attention_heads=16
     )
     with torch.device("cuda"):
-        model = LlamaForCausalLM(config).bfloat16().requires_grad_(train)
+        return LlamaForCausalLM(config).bfloat16().requires_grad_(train).train(train)
+
+
+def llama(check, train=False, **options):
+    """Checks the output of each layer, and of each projection and norm in it: 41 in all."""
+    model = make_llama(4, train)
     for module in model.model.modules():
         if type(module).__name__.endswith(("Linear", "RMSNorm", "Layer")):
             module.register_forward_hook(lambda module, args, output: check(output))
 
     def forward(ids):
-        return model(ids, labels=ids).loss if train else model(ids).logits
+        return model(ids, labels=ids if train else None, use_cache=False)[0]
 
-    ids = torch.randint(config.vocab_size, (8, 1024), device="cuda")
+    ids = torch.randint(model.config.vocab_size, (8, 1024), device="cuda")
     compiled = partial(compile_alone(forward, **options), ids)
+    if not train:
+        return compiled
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
 
     def training_step():
-        model.zero_grad()
+        optimizer.zero_grad()
         loss = compiled()
         loss.backward()
+        optimizer.step()
         return loss
 
-    return training_step if train else compiled
+    return training_step
+
+
+def llama_decode(check):
+    """One token with a KV cache and CUDA graphs. The one check is on the logits."""
+    model, token = make_llama(8), torch.tensor([[5]], device="cuda")
+    cache = StaticCache(model.config, max_cache_len=1024)
+    model(token, past_key_values=cache)
+
+    def forward(token):
+        logits = model(token, past_key_values=cache).logits
+        for layer in cache.layers:
+            layer.cumulative_length.remainder_(1024)
+        return check(logits).argmax(-1)
+
+    return partial(compile_alone(forward, mode="reduce-overhead"), token)
 
 
 def checked_backend():
@@ -133,6 +155,7 @@ WORKLOADS = {
     "RMSNorm, 65536 x 4096": rms_norm,
     "8 blocks, 8 x 1024 tokens": blocks,
     "8 blocks, one token, CUDA graphs": partial(blocks, tokens=(1, 1), mode="reduce-overhead"),
+    "Llama, one token, CUDA graphs": llama_decode,
     "Llama, 8 x 1024 tokens": llama,
     "Llama, training step": partial(llama, train=True),
     "SwiGLU, 64 x 1000": partial(swiglu, shape=(64, 1000)),
@@ -147,14 +170,49 @@ MAKERS = {name: partial(variants, workload) for name, workload in WORKLOADS.item
 }
 
 
+JAX = {"SwiGLU, 8192 x 8192": "swiglu", "RMSNorm, 65536 x 4096": "rms_norm"}
+TABLES = {
+    "Calls follow each other": ["stock", "deferred", "default", "synchronize", "checkify"],
+    "The host reads each result": ["stock", "deferred", "default", "block each"],
+}
+
+
 def then_read(step):
     """As a loop that logs its loss, or samples a token, does."""
 
     def read():
         result = step()
-        return result[(0,) * result.ndim].item()
+        return (result if result.numel() == 1 else result[(0,) * result.ndim]).item()
 
     return read
+
+
+def then_synchronize(step):
+    return lambda: (step(), torch.cuda.synchronize())
+
+
+def in_a_block_each(step):
+    def run():
+        with deferred():
+            return step()
+
+    return run
+
+
+def timings(steps, peer):
+    """A row of each table. `deferred` is one block around the loop, and `block each` one a call."""
+    timing = {"finish": torch.cuda.synchronize, "rounds": 20, "seconds": 0.015}
+    ours = steps.pop("ours")
+    steps |= {"deferred": ours, "default": ours}
+    ahead = steps | {"synchronize": then_synchronize(steps["none"])}
+    blocks, bases = {"deferred": deferred}, {}
+    if peer:
+        ahead |= peer.steps
+        blocks |= dict.fromkeys(peer.steps, peer.until_ready)
+        bases = {"checkify": "jax"}
+    reading = {variant: then_read(step) for variant, step in steps.items()}
+    reading["block each"] = in_a_block_each(reading["default"])
+    return [overheads(table, blocks=blocks, bases=bases, **timing) for table in (ahead, reading)]
 
 
 def measure(name, everyone, turn, results):
@@ -173,19 +231,17 @@ def measure(name, everyone, turn, results):
     torch._dynamo.on_compile_end(while_compiling(turn.acquire))
     try:
         with turn:
-            steps = MAKERS[name]()
+            steps, peer = MAKERS[name](), None
+            if name in JAX and importlib.util.find_spec("jax"):
+                peer = importlib.import_module("asserts_jax").Workload(JAX[name])
             torch.cuda.synchronize()
     except BaseException:
         everyone.abort()
         raise
     everyone.wait()
-    reading = {variant: then_read(step) for variant, step in steps.items()}
-    timing = {"finish": torch.cuda.synchronize, "rounds": 20, "seconds": 0.015}
     with turn:
-        ahead = overheads(
-            steps | {"deferred": steps["ours"]}, blocks={"deferred": deferred}, **timing
-        )
-        results[name] = row(name, *ahead), row(name, *overheads(reading, **timing))
+        tables = zip(timings(steps, peer), TABLES.values(), strict=True)
+        results[name] = [row(name, *timing, columns) for timing, columns in tables]
     print(*results[name], sep="\n", file=sys.stderr, flush=True)
     everyone.wait()  # A process that exits would disturb the timing of the next.
 
@@ -213,8 +269,8 @@ def main(patterns):
     for worker in workers:
         worker.join()
     print(f"torch {torch.__version__}, {torch.cuda.get_device_name()}")
-    for table, title in enumerate(["Calls follow each other", "The host reads each result"]):
-        print(f"\n{title}\n{header(*['stock', 'default', 'deferred'][: 3 - table])}")
+    for table, (title, columns) in enumerate(TABLES.items()):
+        print(f"\n{title}\n{header(*columns)}")
         for name in names:
             print(results[name][table] if name in results else f"{name} failed")
     print(f"Every element of 8192 x 8192 fails: raised after {time_to_raise() * 1e3:.1f} ms")

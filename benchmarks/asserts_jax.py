@@ -1,10 +1,9 @@
-"""What JAX's checkify costs on the first two workloads of asserts_gpu.py. It never waits.
+"""The first two workloads of asserts_gpu.py in JAX, with and without checkify. It never waits."""
 
-python benchmarks/asserts_jax.py        needs jax, with a GPU
-"""
+import os
+from contextlib import contextmanager
 
-import statistics
-import time
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The GPU is shared with torch.
 
 import jax
 import jax.numpy as jnp
@@ -20,25 +19,32 @@ def rms_norm(x, weight):
     return (y * jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + 1e-6)).astype(x.dtype) * weight
 
 
-def overhead(function, *shapes):
-    def checked(*args):
-        y = function(*args)
-        checkify.check(jnp.isfinite(y).all(), "not finite")
-        return y
-
-    def clock(step):
-        start = time.perf_counter()
-        for _ in range(50):
-            result = step(*args)
-        jax.block_until_ready(result)
-        return time.perf_counter() - start
-
-    args = [jax.random.normal(jax.random.key(0), shape, jnp.bfloat16) for shape in shapes]
-    plain, with_check = jax.jit(function), jax.jit(checkify.checkify(checked))
-    return statistics.median([clock(with_check) / clock(plain) - 1 for _ in range(21)][1:])
+SHAPES = {"swiglu": [(8192, 8192), (8192, 8192)], "rms_norm": [(65536, 4096), (4096,)]}
 
 
-if __name__ == "__main__":
-    print(f"jax {jax.__version__}, {jax.devices()[0].device_kind}")
-    print(f"SwiGLU, 8192 x 8192     {overhead(swiglu, (8192, 8192), (8192, 8192)):+.1%}")
-    print(f"RMSNorm, 65536 x 4096   {overhead(rms_norm, (65536, 4096), (4096,)):+.1%}")
+class Workload:
+    def __init__(self, name):
+        function = globals()[name]
+
+        def checked(*args):
+            y = function(*args)
+            checkify.check(jnp.isfinite(y).all(), "not finite")
+            return y
+
+        args = [jax.random.normal(jax.random.key(0), s, jnp.bfloat16) for s in SHAPES[name]]
+        compiled = {"jax": jax.jit(function), "checkify": jax.jit(checkify.checkify(checked))}
+        self.steps = {name: self._step(call, args) for name, call in compiled.items()}
+        for step in self.steps.values():
+            with self.until_ready():
+                step()
+
+    def _step(self, call, args):
+        def step():
+            self._last = call(*args)
+
+        return step
+
+    @contextmanager
+    def until_ready(self):
+        yield
+        jax.block_until_ready(self._last)

@@ -36,7 +36,7 @@ def variants(workload, form=finite):
     """`workload(check)` returns a step to call. Each is compiled by its first calls."""
     steps = {}
     for name, check in [("none", unchecked), ("stock", form), ("ours", form)]:
-        if name == "stock":
+        if name != "ours":
             inductor_device_assert.uninstall()
         steps[name] = workload(check)
         for _ in range(4):
@@ -45,8 +45,11 @@ def variants(workload, form=finite):
     return steps
 
 
-def overheads(steps, *, blocks=None, rounds=24, seconds=0.03, finish=lambda: None):
-    """The first step's time, and each step's median overhead over it in the same round."""
+def overheads(steps, *, blocks=None, bases=None, rounds=24, seconds=0.03, finish=lambda: None):
+    """The first step's time, and each step's median overhead over it in the same round.
+
+    `bases` names, for some steps, another step to compare with.
+    """
 
     def clock(name, calls):
         step = steps[name]
@@ -65,18 +68,18 @@ def overheads(steps, *, blocks=None, rounds=24, seconds=0.03, finish=lambda: Non
         shift = turn % len(names)
         for name in names[shift:] + names[:shift]:
             times[name].append(clock(name, calls))
-    base = times[names[0]]
-    return statistics.median(base), {
-        name: statistics.median(t / b - 1 for t, b in zip(times[name], base, strict=True))
-        for name in names[1:]
+    bases = dict.fromkeys(names[1:], names[0]) | (bases or {})
+    return statistics.median(times[names[0]]), {
+        name: statistics.median(t / b - 1 for t, b in zip(times[name], times[base], strict=True))
+        for name, base in bases.items()
+        if name in times
     }
 
 
-def row(name, base, overhead):
-    cells = "".join(f"{value:>+11.1%}" for value in overhead.values())
-    cells = cells if "stock" in overhead else f"{'':>11}{cells}"
-    return f"{name:<34}{base * 1e6:>10.1f}{cells}"
+def row(name, base, overhead, columns=("stock", "ours")):
+    cells = (f"{overhead[column]:+.1%}" if column in overhead else "" for column in columns)
+    return f"{name:<36}{base * 1e6:>10.1f}" + "".join(f"{cell:>12}" for cell in cells)
 
 
 def header(*columns):
-    return f"{'':<34}{'none, us':>10}" + "".join(f"{column:>11}" for column in columns)
+    return f"{'':<36}{'none, us':>10}" + "".join(f"{column:>12}" for column in columns)

@@ -53,6 +53,14 @@ def test_the_doctor_says_what_is_off_and_why():
     assert ("self-tests", "inductor-device-assert") in failed
 
 
+def test_the_decode_server_drops_the_bad_request_and_no_other(capsys):
+    torch._dynamo.reset()
+    runpy.run_path(str(ROOT / "examples" / "serve_with_a_cuda_graph.py"))
+    lines = capsys.readouterr().out.splitlines()
+    assert "token 5000" in lines[1] and "not finite" in lines[5], lines
+    assert lines[3] == lines[7] == "the others got what they get alone: True", lines
+
+
 def test_the_server_example_survives_both_bad_requests(capsys):
     torch._dynamo.reset()
     runpy.run_path(str(ROOT / "examples" / "serve_bad_requests.py"))

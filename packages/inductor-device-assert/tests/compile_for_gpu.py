@@ -134,7 +134,8 @@ def tensor_descriptors(test, w, x):
     w.add_(test(x.log()).T)
 
 
-@program("triton_for", (300,), (5000,), (300,), (5000,))
+# `inductor_checked` keeps these writes out of the foreach kernel, until it has tested them all.
+@program(r"triton_for|(?s:triton_poi_fused_copy_.*checks\.passed)", *[(300,), (5000,)] * 2)
 def foreach(test, a, b, a_step, b_step):
     torch._foreach_add_([a, b], [finite(a_step), test(b_step)])
 

@@ -7,11 +7,15 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
-from inductor_device_assert import DeviceAssertionError
+import torch.distributed as dist
+from inductor_device_assert import DeviceAssertionError, deferred
 from torch._inductor import config
 from torch._inductor.utils import run_and_get_code
 from torch.utils._pytree import tree_map_only
@@ -36,6 +40,7 @@ def interpret_triton_on_the_cpu():
     for name in ("exp", "log", "rsqrt", "sqrt", "erf", "floor", "sin", "cos"):
         setattr(libdevice, name, lambda x, name=name: getattr(tl.math, name)(x))
     libdevice.log1p = lambda x: tl.log(1 + x)
+    libdevice.pow = lambda x, y: tl.exp(tl.log(x) * y)
     libdevice.tanh = lambda x: 1 - 2 / (tl.exp(2 * x) + 1)
     libdevice.isnan = lambda x: x != x
     libdevice.isinf = lambda x: tl.abs(x) == float("inf")
@@ -77,6 +82,48 @@ def gpu(request):
 @pytest.fixture
 def uses_triton(device):
     return INTERPRETED or device == "cuda"
+
+
+@pytest.fixture
+def one_rank():
+    """Makes a process group with the given backend."""
+
+    def make(backend):
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        return dist.group.WORLD
+
+    yield make
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@pytest.fixture
+def late_block(device, one_rank, monkeypatch):
+    """A block in which code runs on after a failure.
+
+    On a GPU, that is because the host is ahead. On the CPU, it takes a process group.
+    """
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    group = one_rank("gloo") if device == "cpu" else None
+
+    @contextmanager
+    def block(cycles=10**8):
+        with deferred(group=group):
+            if device == "cuda":
+                torch.cuda._sleep(cycles)
+            yield
+
+    return block
+
+
+@pytest.fixture
+def in_threads():
+    def run(function, count):
+        start = threading.Barrier(count)
+        with ThreadPoolExecutor(count) as pool:
+            return list(pool.map(lambda n: (start.wait(), function(n))[1], range(count)))
+
+    return run
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from inductor_device_assert import deferred
 
 SCRIPT = """
 import datetime, json, sys
+from functools import partial
 import torch, torch.distributed as dist
 from inductor_device_assert import check, deferred
 from torch import nn
@@ -57,6 +58,42 @@ def train(wrap, rank):
     return clean, failed, intact, outcome(lambda: steps(2))
 
 
+class Normed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm, self.head = nn.Embedding(8, 4), nn.BatchNorm1d(4), nn.Linear(4, 2)
+
+    def forward(self, ids):
+        assert (ids < 8).all(), "bad id"
+        torch._dynamo.graph_break()
+        return self.head(self.norm(self.embed(ids))).square().mean()
+
+
+def skips(wrap, rank, options):
+    '''Whether 200 steps with 20 bad batches, each on one rank, end as the 180 good ones do.'''
+    batches = torch.randint(8, (200, 6), generator=torch.Generator().manual_seed(rank))
+    batches[10 * rank :: 20, 3] = 99
+
+    def run(numbers):
+        torch.manual_seed(0)
+        model, failures = wrap(Normed()), 0
+        compiled, optimizer = torch.compile(model), torch.optim.AdamW(model.parameters(), **options)
+        for number in numbers:
+            optimizer.zero_grad()
+            try:
+                with deferred(group=dist.group.WORLD):
+                    compiled(batches[number]).backward()
+                    optimizer.step()
+            except AssertionError as error:
+                failures += (str(error), error.rank) == ("bad id", number // 10 % 2)
+        states = (t for state in optimizer.state.values() for t in state.values())
+        tensors = *model.parameters(), *states
+        return failures, [getattr(t, "_local_tensor", t).tolist() for t in tensors]
+
+    (none, want), (failures, got) = run([n for n in range(200) if n % 10]), run(range(200))
+    return none, failures, got == want
+
+
 def sharded(rank, mesh):
     @torch.compile(fullgraph=True)
     def program(x, total):
@@ -102,6 +139,11 @@ def main(rank, folder):
     results = {
         "ddp": train(nn.parallel.DistributedDataParallel, rank),
         "fsdp": train(lambda net: fully_shard(net, mesh=mesh), rank),
+        "skips": [
+            skips(wrap, rank, options)
+            for wrap in [nn.parallel.DistributedDataParallel, partial(fully_shard, mesh=mesh)]
+            for options in [{"foreach": True}, {"fused": True}]
+        ],
         "dtensor": sharded(rank, mesh),
         "plain": collectives(rank),
     }
@@ -124,6 +166,7 @@ def test_every_rank_raises_the_same_error_and_none_hangs(python, tmp_path):
     bad_id = [ours, "index 99 is out of range for embedding, whose size is 8", 1, [1]]
     for results in ranks:
         assert results["ddp"] == results["fsdp"] == [None, bad_id, True, None]
+        assert results["skips"] == [[0, 20, True]] * 4
         passed, negative, large = (error for error, _ in results["dtensor"])
         assert (passed, negative[:2]) == (None, [ours, "not positive"])
         assert large == [ours, "10.0 is too large", 1, [1]]

@@ -1,11 +1,14 @@
 """Inductor's modes, flags and other wrappers. PYTEST_DONT_REWRITE"""
 
+import io
+import json
 import re
 import zipfile
 
 import pytest
 import torch
 from inductor_device_assert import DeviceAssertionError, check, deferred
+from inductor_device_assert._ir.encoding import decode
 from torch._inductor import config
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
@@ -250,32 +253,111 @@ AOTI = r"""
     import sys, torch
 
     class Model(torch.nn.Module):
-        def forward(self, w, i):
+        def forward(self, w, i, count):
             assert (i < 8).all(), 'id "too" large \\ \u03c0'
-            return w[i] * 2
+            count.add_(1)
+            y = w[i] * 2
+            assert y.isfinite().all(), "not finite"
+            return y
 
-    w, i = torch.ones(8, 4, device=sys.argv[1]), torch.tensor([0, 7], device=sys.argv[1])
-    program = torch.export.export(Model(), (w, i), strict=True)
+    args = torch.ones(8, 4), torch.tensor([0, 7]), torch.zeros(1)
+    program = torch.export.export(Model(), tuple(x.to(sys.argv[1]) for x in args), strict=True)
     torch._inductor.aoti_compile_and_package(program, package_path="model.pt2")
 """
 AOTI_LOAD = """
-    import sys, torch, torch._inductor.codecache
+    import json, sys, torch, torch._inductor.codecache
 
     sys.modules["inductor_device_assert"] = None
     model = torch._inductor.aoti_load_package("model.pt2")
-    w, i = torch.ones(8, 4, device=sys.argv[1]), torch.tensor([0, 7], device=sys.argv[1])
-    print(model(w, i).sum().item(), flush=True)
-    model(w, i + 10**9).sum().item()
+    args = torch.ones(8, 4), torch.tensor([0, 7]), torch.zeros(1)
+    w, i, count = (x.to(sys.argv[1]) for x in args)
+    for args in [(w, i), (w, i + 10**9), (w / 0, i)] * 20:
+        try:
+            print(json.dumps(model(*args, count).sum().item()))
+        except RuntimeError as error:
+            print(json.dumps(str(error)))
+    print(count.item())
 """
 
 
-def test_aot_inductor_fails_with_the_message_where_the_package_is_absent(device, python):
+def test_aot_inductor_throws_the_message_where_the_package_is_absent(device, python):
     python(AOTI, device)
-    done = python(AOTI_LOAD, device, ok=False, INDUCTOR_DEVICE_ASSERT="0")
-    output = done.stdout + done.stderr
-    assert done.stdout.startswith("16.0")
-    assert "script.py:6" in output and "out of bounds" not in output
-    assert ('id "too" large \\ \u03c0' if device == "cpu" else "id `too` large") in output
+    done = python(AOTI_LOAD, device, INDUCTOR_DEVICE_ASSERT="0")
+    *outcomes, count = map(json.loads, done.stdout.splitlines())
+    want = [16, 'id "too" large \\ \u03c0\n  script.py:6', "not finite\n  script.py:9"] * 20
+    for got, expected in zip(outcomes, want, strict=True):
+        assert got == expected or expected in got
+    assert 20 <= count <= 40  # The write is before the second check, and may be kept.
+
+
+class Statement(torch.nn.Module):
+    def forward(self, x):
+        assert (x >= 0).all(), "negative"
+        for _ in range(10):
+            x = x @ x
+        return x
+
+
+class AsyncOp(torch.nn.Module):
+    def forward(self, x):
+        torch._assert_async((x >= 0).all(), "negative")
+        return x + 1
+
+
+def saved_and_loaded(program):
+    torch.export.save(program, file := io.BytesIO())
+    return torch.export.load(io.BytesIO(file.getvalue()))
+
+
+def aot_model(module, x, folder, **options):
+    program = saved_and_loaded(torch.export.export(module, (x,)))
+    path = torch._inductor.aoti_compile_and_package(program, package_path=f"{folder}/model.pt2")
+    return torch._inductor.aoti_load_package(path, **options)
+
+
+def test_aot_inductor_waits_for_the_last_check_and_not_for_the_stream(gpu, tmp_path):
+    x = torch.zeros(8192, 8192, device=gpu)
+    model = aot_model(Statement(), x, tmp_path)
+    for _ in range(2):
+        torch.cuda.synchronize()
+        model(x)
+    assert not torch.cuda.current_stream().query()
+    with pytest.raises(RuntimeError, match="negative"), torch.cuda.stream(torch.cuda.Stream()):
+        model(torch.full_like(x, -1))
+
+
+def test_aot_inductor_does_not_wait_for_an_async_assert(gpu, tmp_path):
+    x = torch.zeros(8, device=gpu)
+    model = aot_model(AsyncOp(), x, tmp_path, run_single_threaded=True)
+    model(x)
+    torch.cuda._sleep(2 * 10**9)
+    model(x)
+    assert not torch.cuda.current_stream().query()
+
+
+def test_aot_inductor_can_be_captured(gpu, tmp_path):
+    x, graph = torch.eye(8, device=gpu), torch.cuda.CUDAGraph()
+    model = aot_model(Statement(), x, tmp_path, run_single_threaded=True)
+    model(x)
+    with torch.cuda.graph(graph):
+        y = model(x)
+    graph.replay()
+    assert torch.equal(y, x)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_tells_an_async_assert_from_a_statement(generated_code, strict):
+    class Checked(torch.nn.Module):
+        def forward(self, x):
+            check(x >= 0, "negative")
+            return x + 1
+
+    x = torch.ones(4, 4)
+    for module, waits in [(Statement(), True), (Checked(), True), (AsyncOp(), False)]:
+        program = saved_and_loaded(torch.export.export(module, (x,), strict=strict))
+        code = generated_code(lambda module, x: module(x), program.module(), x)
+        (site,) = re.findall(r'"(site:.*?)",', code)
+        assert decode(site).waits == waits, module
 
 
 AOTI_WITH_SECRETS = """

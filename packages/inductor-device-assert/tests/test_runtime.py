@@ -499,6 +499,8 @@ TRAPS = """
         with torch.cuda.graph(graph):
             y = compiled(x)
         run = lambda: (graph.replay(), y)[1]
+        with deferred():
+            run()
     elif situation == "fx_wrapper":
         compiled = torch.compile(statement, options={"fx_wrapper": True})
         run = lambda: compiled(x)

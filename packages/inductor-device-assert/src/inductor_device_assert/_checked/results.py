@@ -26,8 +26,11 @@ class Result(NamedTuple):
     role: Literal["returned", "kept", "chosen from"]
 
 
-def results(nodes: list[Node], is_checked: Callable[[Node], bool]) -> list[Result]:
-    """In the order of the nodes that they come before."""
+def results(nodes: list[Node], is_checked: Callable[[Node], bool], goes_on: bool) -> list[Result]:
+    """In the order of the nodes that they come before.
+
+    `goes_on` tells whether the call's caller may go on with a NaN that it returns.
+    """
     published = [result for node in nodes for result in _published(node)]
     found = [
         result._replace(value=value)
@@ -44,7 +47,9 @@ def results(nodes: list[Node], is_checked: Callable[[Node], bool]) -> list[Resul
     # The graph ends with its writes to inputs. All of them are made, or none.
     last_writes = [n for n in nodes if n.target is aten.copy_.default and _is_input(n.args[0])]
     for first in last_writes[:1]:
-        found = [r._replace(before=min(r.before, first)) if r.value < first else r for r in found]
+        for at, result in enumerate(found):
+            if result.value < first < result.before and not (goes_on and result.role == "returned"):
+                found[at] = result._replace(before=first)
     return sorted(dict.fromkeys(found), key=lambda result: result.before)
 
 

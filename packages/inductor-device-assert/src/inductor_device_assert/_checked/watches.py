@@ -45,7 +45,7 @@ class Watches:
         self.watches: list[Watch] = []
         self.numbers: dict[Node, dict[str, int]] = {}
         nodes = list(gm.graph.nodes)
-        found = results(nodes, lambda node: selection.covers(node.meta))
+        found = results(nodes, lambda node: selection.covers(node.meta), selection.is_partial)
         self.results = list(filter(self.kinds_of, found))
         self.carriers: dict[Node, tuple[Node, Node]] = {}
         """A pointwise op that reads all of a watched node and so can watch it, and its operand."""

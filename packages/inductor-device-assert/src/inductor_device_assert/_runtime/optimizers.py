@@ -7,6 +7,7 @@ other optimizer waits for the last check, though not for the rest of backward.
 from __future__ import annotations
 
 import itertools
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -95,6 +96,24 @@ def _then_protect(optimizer: Any, closure: Callable[..., Any], *args: Any, **kwa
 
 @threads.untraced
 def _protect(optimizer: Any) -> None:
+    try:
+        _skip_or_wait(optimizer)
+    except BaseException:
+        _reset_scaler(optimizer)
+        raise
+
+
+def _reset_scaler(optimizer: Any) -> None:
+    """Left in the middle of its `step`, a `GradScaler` would unscale the next gradients wrongly."""
+    for frame, _ in traceback.walk_stack(None):
+        is_step = frame.f_code.co_name == "step" and "self" in frame.f_code.co_varnames
+        if is_step and isinstance(scaler := frame.f_locals["self"], torch.amp.GradScaler):
+            scaler._per_optimizer_states.clear()
+            for name in ("grad_scale", "found_inf"):
+                vars(optimizer).pop(name, None)
+
+
+def _skip_or_wait(optimizer: Any) -> None:
     block, device = current_block(), _fused_device(optimizer)
     if threads.may_be_capturing():
         if capture := current_capture():
