@@ -9,7 +9,7 @@ import importlib.util
 import multiprocessing
 import sys
 import time
-from functools import partial
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -127,15 +127,22 @@ def llama(check, train=False, **options):
     return training_step
 
 
+@cache
+def decoder():
+    """The variants share it, so that none has its weights in a better place."""
+    model = make_llama(8)
+    past = StaticCache(model.config, max_cache_len=1024)
+    model(torch.tensor([[5]], device="cuda"), past_key_values=past)
+    return model, past
+
+
 def llama_decode(check):
     """One token with a KV cache and CUDA graphs. The one check is on the logits."""
-    model, token = make_llama(8), torch.tensor([[5]], device="cuda")
-    cache = StaticCache(model.config, max_cache_len=1024)
-    model(token, past_key_values=cache)
+    (model, past), token = decoder(), torch.tensor([[5]], device="cuda")
 
     def forward(token):
-        logits = model(token, past_key_values=cache).logits
-        for layer in cache.layers:
+        logits = model(token, past_key_values=past).logits
+        for layer in past.layers:
             layer.cumulative_length.remainder_(1024)
         return check(logits).argmax(-1)
 
@@ -201,7 +208,7 @@ def in_a_block_each(step):
 
 def timings(steps, peer):
     """A row of each table. `deferred` is one block around the loop, and `block each` one a call."""
-    timing = {"finish": torch.cuda.synchronize, "rounds": 20, "seconds": 0.015}
+    timing = {"finish": torch.cuda.synchronize, "rounds": 20, "seconds": 0.025}
     ours = steps.pop("ours")
     steps |= {"deferred": ours, "default": ours}
     ahead = steps | {"synchronize": then_synchronize(steps["none"])}

@@ -53,6 +53,8 @@ def overheads(steps, *, blocks=None, bases=None, rounds=24, seconds=0.03, finish
 
     def clock(name, calls):
         step = steps[name]
+        with (blocks or {}).get(name, nullcontext)():
+            step()  # The first call after another step's finds the caches cold.
         finish()
         start = time.perf_counter()
         with (blocks or {}).get(name, nullcontext)():

@@ -205,14 +205,19 @@ def test_a_cpu_graph_after_a_failure_on_the_gpu(gpu, late_block, device):
 
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])
 def test_graphs_with_no_checks_do_not_wait(gpu, mode):
-    first, second = torch.compile(guard, mode=mode), torch.compile(lookup_and_count, mode=mode)
+    @torch.compile(mode=mode)
+    def program(x, ids, count):
+        x = guard(x)
+        torch._dynamo.graph_break()
+        return lookup_and_count(x, ids, count)
+
     x, ids, count = batch(gpu), torch.tensor([1], device=gpu), torch.zeros(1, device=gpu)
     torch._dynamo.mark_static_address(count)
-    second(first(x), ids, count)
+    program(x, ids, count)
     for sleep in [0, 0, 0, 2 * 10**9]:
         with deferred():
             torch.cuda._sleep(sleep)
-            second(first(x), ids, count)
+            program(x, ids, count)
             is_busy = not torch.cuda.current_stream().query()
     assert is_busy and count.item() == 5
 

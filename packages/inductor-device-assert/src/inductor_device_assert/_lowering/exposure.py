@@ -15,6 +15,7 @@ import torch
 from torch._dynamo import config, eval_frame
 from torch._dynamo.guards import GuardBuilder
 from torch._guards import CompileContext, Guard
+from torch._inductor import ir
 from torch._inductor.graph import GraphLowering
 from torch._inductor.output_code import CompiledFxGraph
 from torch.fx import GraphModule
@@ -61,7 +62,7 @@ def note_exposure(
     state, nodes = state_of(graph), all_nodes(gm)
     if state is None:
         inputs = [graph.graph_inputs.get(name) for name in graph.mutated_inputs]
-        written = {x.get_device() for x in inputs if x is not None}
+        written = {x.get_device_or_error() for x in inputs if isinstance(x, ir.IRNode)}
         writes, indexing = bool(inputs), set(_indexing_devices(gm))
     else:
         written, writes, indexing = state.unmasked_on, bool(state.unmasked_on), state.ungated_on

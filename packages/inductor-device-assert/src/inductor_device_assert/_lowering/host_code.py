@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from torch._inductor import config
 from torch._inductor.codegen.aoti_hipify_utils import maybe_hipify_code_wrapper as hipified
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.dependencies import MemoryDep
+from torch._inductor.scheduler import BaseSchedulerNode
 from torch._inductor.virtualized import V
 
 from .._ir.encoding import encode
@@ -15,7 +18,6 @@ from .._ir.message import compiled_text
 from .._runtime import layout
 from . import aot_code
 from .aot_code import DEVICE_RECORD
-from .buffers import Report
 from .state import State, current
 
 _CPU_RECORD = "failed_assert"
@@ -117,11 +119,19 @@ def _listens(wrapper: PythonWrapperCodegen) -> bool:
     return listens
 
 
+def _is_brief(nodes: list[BaseSchedulerNode]) -> bool:
+    """Whether the kernels take a few microseconds, as those that move a position on do."""
+    if len(nodes) > 32 or any(n.is_extern() or n.is_template() for n in nodes):
+        return False
+    accesses = (dep for node in nodes for dep in node.read_writes.reads_and_writes())
+    return sum(dep.numbytes_hint() for dep in accesses if isinstance(dep, MemoryDep)) < 1 << 20
+
+
 def mark(wrapper: PythonWrapperCodegen) -> None:
     if not V.graph.aot_mode:
-        nodes = V.graph.scheduler.nodes
-        later = nodes[nodes.index(V.graph.scheduler.current_node) + 1 :]
-        is_last = V.graph is current().root and all(isinstance(n.node, Report) for n in later)
+        scheduler: Any = V.graph.scheduler
+        later = scheduler.nodes[scheduler.nodes.index(scheduler.current_node) + 1 :]
+        is_last = V.graph is current().root and _is_brief(later)
         wrapper.writeline(_runtime(wrapper, "mark", str(int(is_last))) + wrapper.ending)
     elif _listens(wrapper):
         wrapper.writeline(hipified(aot_code.MARK))

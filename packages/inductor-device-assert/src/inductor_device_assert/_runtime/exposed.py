@@ -6,7 +6,7 @@ Inside `deferred()`, the host waits for the checks so far before it runs such co
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 from .._install.patches import Function
@@ -20,9 +20,7 @@ _WHAT = (
 )
 
 
-def wait_first(
-    call: Callable[[list[Any]], Any], writes: bool, written: Collection[int]
-) -> Callable[[list[Any]], Any]:
+def wait_first(call: Function, writes: bool, written: Collection[int]) -> Function:
     """`writes` tells whether the harm would last. `written` are the positions of the inputs."""
 
     @functools.wraps(call)

@@ -11,7 +11,7 @@ import torch
 
 from .._ir.encoding import decode
 from . import optimizers, threads
-from .deferred_block import Block, current_block
+from .deferred_block import Block, current_block, open_blocks
 from .failure import Explain
 from .layout import FAILURE, LATCH, Diagnosis, Layout
 from .ring import Ring, Rings
@@ -115,10 +115,10 @@ class Graph:
             try:
                 if rings is None:
                     return call(args)
-                stream = threads.current_stream(rings.device)
+                stream = rings.current_stream()
                 if stream and threads.capturing():
                     return self._run_in_capture(running, call, args, rings)
-                if not self.rehearsal and (block := current_block()) is not None:
+                if open_blocks and not self.rehearsal and (block := current_block()) is not None:
                     return self._run_ahead(running, call, args, rings, stream, block)
                 if self.waits:
                     return self._run_and_wait(running, call, args, rings, stream)

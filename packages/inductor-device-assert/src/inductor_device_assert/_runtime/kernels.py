@@ -145,9 +145,15 @@ def in_block(flags: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _load(word: tl.tensor) -> tl.tensor:
+    """Kept in the cache while weights stream past, so that two loads in a row cost little."""
+    return tl.load(word, eviction_policy="evict_last")
+
+
+@triton.jit
 def _shared(record: tl.tensor) -> tl.tensor:
     """The words whose STATUS and MAILBOX the record uses."""
-    address = tl.load(record + SHARED)
+    address = _load(record + SHARED)
     return tl.where(address == 0, record.to(tl.int64), address).to(tl.pointer_type(tl.int64))
 
 
@@ -189,8 +195,8 @@ def fail(
 @triton.jit
 def passed(record: tl.tensor, code: tl.tensor) -> tl.tensor:
     """Whether all the checks before `code` have passed, in this call and in the earlier ones."""
-    status, token = tl.load(_shared(record) + STATUS), tl.load(record + TOKEN) | ONE
-    return (status == 0) | ((status == token) & (tl.load(record) >> INDEX_BITS <= code))
+    status, token = _load(_shared(record) + STATUS), _load(record + TOKEN) | ONE
+    return (status == 0) | ((status == token) & (_load(record) >> INDEX_BITS <= code))
 
 
 @triton.jit

@@ -11,7 +11,7 @@ import itertools
 import weakref
 from collections import deque
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
@@ -19,10 +19,13 @@ from . import threads
 from .failure import Explain, Failure
 from .layout import CALLS, COUNTER, FAILURE, RING_LENGTH, SHARED, TOKEN, Layout, token
 
-if TYPE_CHECKING:
-    from .status import Status
-
 _numbers = itertools.count(1)
+
+
+class Status(Protocol):
+    """All that a ring needs of a `status.Status`."""
+
+    address: int
 
 
 class Ring:
@@ -31,7 +34,7 @@ class Ring:
         self.number = next(_numbers)
         self.status = status
         """Where a failure goes. With none, a report traps."""
-        self.stream = threads.stream_object(device)
+        self.stream, self.handle = threads.stream_object(device), threads.current_stream(device)
         self._counter, self._words = threads.outside_memory_pools(
             partial(self._allocate, device), self.stream
         )
@@ -103,6 +106,7 @@ class Rings:
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self.layout = layout
         self.device = device
+        self.current_stream = threads.stream_getter(device)
         self.pinned: Ring | None = None
         """The ring whose address Inductor's CUDA graphs hold. Every later call must use it."""
         self.spare: Ring | None = None
@@ -113,8 +117,8 @@ class Rings:
         if (ring := self.pinned) is not None:
             if ring.status is not status:
                 ring.bind(status)
-            if ring.stream.cuda_stream != stream:
-                ring.stream = threads.stream_object(self.device)
+            if ring.handle != stream:
+                ring.stream, ring.handle = threads.stream_object(self.device), stream
         elif (ring := self._by_owner.get((status, stream))) is None:
             ring = self._by_owner[status, stream] = Ring(self.layout, self.device, status)
             in_use.add(self)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -26,9 +27,16 @@ def untraced(function: Function) -> Function:
     return function
 
 
+@cache
+def stream_getter(device: torch.device) -> Callable[[], int]:
+    """Gives the current stream's handle, a hundred times faster than torch's own function."""
+    if device.type != "cuda":
+        return int
+    return partial(torch._C._cuda_getCurrentRawStream, device.index)
+
+
 def current_stream(device: torch.device) -> int:
-    """The stream's handle, some fifty times faster than `torch.cuda.current_stream()`."""
-    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+    return stream_getter(device)()
 
 
 class _NoStream:
@@ -87,8 +95,8 @@ def share_with_backward(number: int) -> None:
     It is stored as bytes because Python never frees a small int. torch 2.11 releases a reference
     to a stashed object that it never took.
     """
-    for key, byte in zip(_KEYS, number.to_bytes(len(_KEYS)), strict=True):
-        torch._C._stash_obj_in_tls(key, byte)
+    torch._C._stash_obj_in_tls(_KEYS[0], number >> 8)
+    torch._C._stash_obj_in_tls(_KEYS[1], number & 255)
 
 
 def shared_by_forward() -> int:

@@ -80,7 +80,7 @@ class Capture:
         if self.waits_first or (self.has_optimizer and self._follows_other_checks(block)):
             block.settle()
         for rings, ring in self.rings.items():
-            stream = threads.current_stream(rings.device)
+            stream = rings.current_stream()
             status = block.status_for(rings.device, stream)
             block.raise_if_posted(status)
             if ring.status is not (wanted := None if ring in self.trapping else status):

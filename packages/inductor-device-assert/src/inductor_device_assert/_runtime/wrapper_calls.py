@@ -20,7 +20,7 @@ def record() -> torch.Tensor:
     running = this_thread.running
     if (ring := running.ring) is not None:
         rings = running.graph.rings
-        if threads.current_stream(rings.device) and threads.capturing():  # Inductor is capturing.
+        if rings.current_stream() and threads.capturing():  # Inductor is capturing.
             rings.pin(ring, running.record)
             running.reports = True
     return running.record
@@ -82,16 +82,14 @@ def mark(is_last: int) -> None:
     running.is_checked = True
     if (ring := running.ring) is None or not (running.marks or running.reports):
         return
-    if (device := running.graph.rings.device).type != "cuda":
-        return
-    stream = threads.current_stream(device)
+    stream = running.graph.rings.current_stream()
     is_captured = stream and threads.capturing()  # Its replays may or may not be waited for.
-    # An event inside a CUDA graph slows down every replay, and after the last kernel saves nothing.
+    # An event inside a CUDA graph slows down every replay, and near the end saves nothing.
     if is_last or (is_captured and not ring.replays_event):
         running.graph.marks_after_call = True
     elif is_captured or running.marks:
         # Naming the stream saves a slow lookup. CUDA graphs warm up on another.
-        ring.checked.record(ring.stream if stream == ring.stream.cuda_stream else None)
+        ring.checked.record(ring.stream if stream == ring.handle else None)
 
 
 def wait(code: int, writes: int, *written: torch.Tensor) -> None:
