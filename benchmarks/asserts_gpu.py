@@ -6,7 +6,6 @@ With JAX installed, its checkify is timed in the same rounds as the first two wo
 """
 
 import importlib.util
-import multiprocessing
 import sys
 import time
 from functools import cache, partial
@@ -20,6 +19,7 @@ from asserts_timing import (
     if_raise,
     overheads,
     row,
+    take_turns,
     unchecked,
     variants,
 )
@@ -222,35 +222,16 @@ def timings(steps, peer):
     return [overheads(table, blocks=blocks, bases=bases, **timing) for table in (ahead, reading)]
 
 
-def measure(name, everyone, turn, results):
-    """Workloads compile side by side. They take turns on the GPU, or tuning would be noisy."""
+def prepare(name):
+    steps, peer = MAKERS[name](), None
+    if name in JAX and importlib.util.find_spec("jax"):
+        peer = importlib.import_module("asserts_jax").Workload(JAX[name])
 
-    def while_compiling(action):
-        def callback(event):
-            if event.callback_trigger.name in ("DYNAMO", "LAZY_BACKWARD"):
-                torch.cuda.synchronize()
-                action()
-
-        return callback
-
-    torch.cuda.synchronize()
-    torch._dynamo.on_compile_start(while_compiling(turn.release))
-    torch._dynamo.on_compile_end(while_compiling(turn.acquire))
-    try:
-        with turn:
-            steps, peer = MAKERS[name](), None
-            if name in JAX and importlib.util.find_spec("jax"):
-                peer = importlib.import_module("asserts_jax").Workload(JAX[name])
-            torch.cuda.synchronize()
-    except BaseException:
-        everyone.abort()
-        raise
-    everyone.wait()
-    with turn:
+    def measure():
         tables = zip(timings(steps, peer), TABLES.values(), strict=True)
-        results[name] = [row(name, *timing, columns) for timing, columns in tables]
-    print(*results[name], sep="\n", file=sys.stderr, flush=True)
-    everyone.wait()  # A process that exits would disturb the timing of the next.
+        return [row(name, *timing, columns) for timing, columns in tables]
+
+    return measure
 
 
 def time_to_raise():
@@ -268,13 +249,7 @@ def time_to_raise():
 
 def main(patterns):
     names = [name for name in MAKERS if not patterns or any(p in name for p in patterns)]
-    context = multiprocessing.get_context("spawn")
-    everyone, turn, results = context.Barrier(len(names)), context.Lock(), context.Manager().dict()
-    workers = [context.Process(target=measure, args=(n, everyone, turn, results)) for n in names]
-    for worker in workers:
-        worker.start()
-    for worker in workers:
-        worker.join()
+    results = take_turns({name: partial(prepare, name) for name in names})
     print(f"torch {torch.__version__}, {torch.cuda.get_device_name()}")
     for table, (title, columns) in enumerate(TABLES.items()):
         print(f"\n{title}\n{header(*columns)}")

@@ -1,7 +1,10 @@
 """Compile a workload with no assert, with stock's and with ours, and time them in turn."""
 
+import multiprocessing
 import statistics
+import sys
 import time
+import traceback
 import types
 from contextlib import nullcontext
 
@@ -76,6 +79,49 @@ def overheads(steps, *, blocks=None, bases=None, rounds=24, seconds=0.03, finish
         for name, base in bases.items()
         if name in times
     }
+
+
+def take_turns(jobs):
+    """Each job compiles in a process of its own, and returns a function that measures.
+
+    They take turns on the GPU, or tuning would be noisy. Returns what they measured, by name.
+    """
+    context = multiprocessing.get_context("spawn")
+    shared = context.Barrier(len(jobs)), context.Lock(), context.Manager().dict()
+    workers = [context.Process(target=_work, args=(*job, *shared)) for job in jobs.items()]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    return dict(shared[-1])
+
+
+def _work(name, job, everyone, turn, results):
+    def while_compiling(action):
+        def callback(event):
+            if event.callback_trigger.name in ("DYNAMO", "LAZY_BACKWARD"):
+                torch.cuda.synchronize()
+                action()
+
+        return callback
+
+    torch.cuda.synchronize()
+    torch._dynamo.on_compile_start(while_compiling(turn.release))
+    torch._dynamo.on_compile_end(while_compiling(turn.acquire))
+    try:
+        with turn:
+            measure = job()
+            torch.cuda.synchronize()
+    except Exception:
+        traceback.print_exc()
+        measure = None
+    everyone.wait()
+    try:
+        with turn:
+            results.update({name: measure()} if measure else {})
+        print(results.get(name), file=sys.stderr, flush=True)
+    finally:
+        everyone.wait()  # A process that exits would disturb the timing of the next.
 
 
 def row(name, base, overhead, columns=("stock", "ours")):

@@ -1,103 +1,151 @@
-"""Is a fault traced to the right place? Runs on a GPU if there is one.
+"""Does `checked()` trace a fault to the right place? Runs on a GPU if there is one.
 
-python benchmarks/checked_faults.py [llama | distilgpt2]        needs transformers
+python benchmarks/checked_faults.py [faults | healthy] [part of a name ...]
 
-llama: NaNs planted one at a time in 20 seeded modules, in forward or backward of a training step.
-distilgpt2: a request with a bad token id, between two good ones. The CPU gets the pretrained model.
+It needs transformers and timm.
+
+faults: 20 seeded faults in each of five compiled models, one at a time, in whole training steps.
+healthy: 20 models train for three steps, in eager and in bfloat16 autocast by turns.
 """
 
 import random
 import sys
+from functools import partial
 
+import checked_models as models
 import torch
-import transformers
-from inductor_device_assert import DeviceAssertionError, deferred
+import torch.nn.functional as F
+from inductor_device_assert import checked
+from torch import nn
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
-# Each leaves `y` as it is while `gate` is 1, and makes a NaN when it is 0.
-PLANTS = [
-    (lambda y, gate: y + torch.log(2 * gate - 1), "forward"),
-    (lambda y, gate: y * gate / gate, "forward"),
-    (lambda y, gate: y + 1e-9 * torch.asin(torch.tanh(y) / 2 + 9 * (1 - gate)), "forward"),
-    (lambda y, gate: y + 0 * torch.sqrt((y * y + 1) * gate), "backward"),
-    (
-        lambda y, gate: torch.where(gate < 2, y, torch.sqrt(y * y + 1 - 1e9 * (1 - gate))),
-        "backward",
-    ),
-]
+
+# Each leaves `y` much as it is while `on` is 0, and goes wrong on its last line but one if it is 1.
+def overflow(y, on):
+    large = (y.abs() + 200 * on).exp()
+    return y + large.sin() / 99
 
 
-def failure(step):
-    try:
-        with deferred():
-            step()
-    except DeviceAssertionError as error:
-        return error
-    return None
+def zero_by_zero(y, on):
+    mean = y * (1 - on) / (1 - on)
+    return mean * 1
 
 
-def llama():
-    sizes = (2048, 5632, 16, (8, 1024)) if DEVICE == "cuda" else (64, 128, 4, (2, 32))
-    config = transformers.LlamaConfig(
-        hidden_size=sizes[0],
-        intermediate_size=sizes[1],
-        num_hidden_layers=4,
-        num_attention_heads=sizes[2],
-        use_cache=False,
-    )
+def masked_row(y, on):
+    weights = y.masked_fill(on > 0, -torch.inf).softmax(-1)
+    return y + weights / 99
+
+
+def only_in_backward(y, on):
+    root = ((y * y + 1) * (1 - on)).sqrt()
+    return y + root / 99
+
+
+def hidden_by_where(y, on):
+    root = (y * y + 1 - 1e9 * on).sqrt()
+    return torch.where(on < 2, y, root)
+
+
+def after_dropout(y, on):
+    log = (F.dropout(torch.ones_like(y), 0.1) * on + 1 - on).log()
+    return y + log.sin() / 99
+
+
+def bad_input(y, on, given):
+    shifted = y + given
+    return shifted * 1
+
+
+FAULTS = [overflow, zero_by_zero, masked_row, only_in_backward, hidden_by_where, after_dropout]
+FAULTS.append(bad_input)
+
+
+class Planted(nn.Module):
+    def __init__(self, inner, faults):
+        super().__init__()
+        self.inner, self.faults, self.weight = inner, faults, None
+        self.register_buffer("on", torch.zeros(len(faults)))
+        self.register_buffer("given", torch.zeros(len(faults)))
+
+    def forward(self, x):
+        y = self.inner(x)
+        for n, fault in enumerate(self.faults):
+            y = fault(y, self.on[n], *([self.given[n]] if fault is bad_input else []))
+        return y
+
+
+def step(model, loss_of, optimizer):
+    optimizer.zero_grad()
+    loss_of(model).backward()
+    optimizer.step()
+
+
+def faults(name, make):
+    draw, plan, errors, right = random.Random(name), {}, [], 0
     with torch.device(DEVICE):
-        model = transformers.LlamaForCausalLM(config).bfloat16()
-        ids = torch.randint(config.vocab_size, sizes[3])
-    rng, places = random.Random(0), []
-    leaves = [
-        (n, m)
-        for n, m in model.named_modules()
-        if type(m).__name__.endswith(("Linear", "Norm", "MLP"))
-    ]
-    for name, module in rng.sample(leaves, 20):
-        plant, phase = rng.choice(PLANTS)
-        module.register_buffer("gate", torch.ones((), dtype=torch.bfloat16, device=DEVICE))
-        module.register_forward_hook(lambda module, _, y, plant=plant: plant(y, module.gate))
-        places.append((name, module, plant.__code__.co_firstlineno, phase))
-    compiled = torch.compile(model, backend="inductor_checked", fullgraph=True)
-
-    def step():
-        model.zero_grad()
-        compiled(ids, labels=ids).loss.backward()
-
-    right = 0
-    for name, module, line, phase in places:
-        false_alarm = failure(step)
-        module.gate.zero_()
-        error = failure(step)
-        module.gate.fill_(1)
-        found = error and (error.module, error.lineno, "backward" in str(error))
-        right += not false_alarm and found == (name, line, phase == "backward")
-        print(
-            f"{name}:{line} {phase:<9} -> {error and error.module}:{error and error.lineno} {error}"
-        )
-    print(f"{right} of {len(places)} traced to the right module, line and pass, on {DEVICE}")
-
-
-@torch.no_grad()
-def distilgpt2():
-    if DEVICE == "cuda":
-        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6)).cuda()
-    else:
-        model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    compiled = torch.compile(model.eval(), backend="inductor_checked")
-    good, bad = torch.tensor(
-        [[[464, 3139, 286, 4881, 318]], [[464, 3139, 60000, 4881, 318]]], device=DEVICE
+        model, loss_of = make("tiny")
+        kinds = (nn.Linear, nn.Conv2d, nn.LayerNorm)
+        paths = [p for p, m in model.named_modules() if type(m) in kinds and "head" not in p]
+        for number in range(20):
+            plan.setdefault(draw.choice(paths), []).append(FAULTS[number % len(FAULTS)])
+        for path, chosen in plan.items():
+            model.set_submodule(path, Planted(model.get_submodule(path), chosen))
+    train = partial(
+        step, torch.compile(model.train()), loss_of, torch.optim.AdamW(model.parameters())
     )
-    first = compiled(good).logits
-    error = failure(lambda: compiled(bad))
-    print(f"{error}\n{error.__notes__[0]}")
-    print(f"The next request gives the same logits: {torch.equal(compiled(good).logits, first)}")
-    print(f"They differ from eager's by {(first - model(good).logits).abs().max():.1e}")
+    with checked(model, on_failure=errors.append):
+        for path, chosen in plan.items():
+            planted = model.get_submodule(path)
+            for n, fault in enumerate(chosen):
+                planted.on[n], planted.given[n] = 1, torch.nan
+                train()
+                planted.on[n] = planted.given[n] = 0
+                train()
+                want = path, fault.__code__.co_firstlineno + 1
+                right += (is_right := [(e.module, e.lineno) for e in errors] == [want])
+                if not is_right:
+                    print("  wrong:", fault.__name__, want, [(e, e.__notes__) for e in errors])
+                errors.clear()
+    print(f"{name}: {right} of 20 have the right module and line", flush=True)
+
+
+def healthy(name, make):
+    with torch.device(DEVICE):
+        model, loss_of = make("tiny")
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    with checked(model):
+        for autocasts in (False, True, False):
+            step(
+                model.train(), torch.autocast(DEVICE, torch.bfloat16, autocasts)(loss_of), optimizer
+            )
+        with torch.no_grad():
+            loss_of(model.eval())
+    print(f"{name}: nothing was raised", flush=True)
+
+
+FAULTY = {
+    "Llama": partial(models.decoder, "llama"),
+    "BERT": partial(models.encoder, "bert"),
+    "ResNet": models.resnet,
+    "ViT": models.vit,
+    "recommender": models.recommender,
+}
+DECODERS = ["gpt2", "qwen3", "mistral", "gemma2", "phi", "gpt_neox", "mixtral", "bloom"]
+VISION = ["test_efficientnet", "test_convnext", "test_byobnet", "test_nfnet"]
+HEALTHY = FAULTY | {kind: partial(models.decoder, kind) for kind in DECODERS}
+HEALTHY |= {kind: partial(models.encoder, kind) for kind in ["roberta", "albert", "electra"]}
+HEALTHY |= {name: partial(models.vision, name) for name in VISION}
+
+
+def main(part=None, *patterns):
+    for run, makers in [(faults, FAULTY), (healthy, HEALTHY)]:
+        for name, make in makers.items() if part in (None, run.__name__) else ():
+            if not patterns or any(pattern in name for pattern in patterns):
+                torch.manual_seed(0)
+                torch._dynamo.reset()
+                run(name, make)
 
 
 if __name__ == "__main__":
-    for run in (llama, distilgpt2):
-        if run.__name__ in sys.argv[1:] or not sys.argv[1:]:
-            run()
+    main(*sys.argv[1:])

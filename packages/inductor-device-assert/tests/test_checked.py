@@ -86,7 +86,7 @@ def test_a_training_step_names_each_fault_and_goes_on(device, mode, two_threads)
     assert planted(net.blocks[1].shift, -9) == ("log produced a NaN", "blocks.1", log)
     assert planted(net.blocks[2].floor, -1) == ("sqrt produced a NaN", "blocks.2", sqrt)
     text, module, lineno = planted(net.blocks[1].floor, 0)
-    assert ("in backward" in text, module, lineno) == (True, "blocks.1", sqrt)
+    assert ("the gradient of sqrt" in text, module, lineno) == (True, "blocks.1", sqrt)
     text, module, _ = planted(net.blocks[2].linear.weight, math.nan)
     assert (text, module) == ("input `blocks.2.linear.weight` holds a NaN", "blocks.2.linear")
 
@@ -132,7 +132,7 @@ def test_infinity_is_opt_in(device):
 
     x = torch.tensor([1.0, 99.0], device=device)
     assert checked(program)(x)[1] == math.inf
-    assert str(failure(checked(program, checks=["nan", "inf"]), x)) == "exp produced an infinity"
+    assert str(failure(checked(program, checks=["nan", "inf"]), x)) == "exp overflowed float32"
 
 
 def test_a_nan_does_not_reach_an_input(device):

@@ -1,7 +1,6 @@
 """What `inductor_checked` takes for a result. PYTEST_DONT_REWRITE"""
 
 import dataclasses
-import gc
 import math
 
 import pytest
@@ -208,7 +207,7 @@ def test_a_nan_is_traced_from_a_result_that_has_left_the_device(leave, mixed):
 
 
 @pytest.mark.native
-def test_gradients_may_overflow_while_there_is_a_scaler(device):
+def test_gradients_may_overflow_in_a_scalers_backward_and_no_other(device):
     model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 2)).to(device)
     optimizer, x = torch.optim.SGD(model.parameters(), 0.1), torch.randn(4, 8, device=device)
 
@@ -223,10 +222,7 @@ def test_gradients_may_overflow_while_there_is_a_scaler(device):
     assert scaler.get_scale() == 2.0**23
     assert "holds a NaN" in str(failure(loss, x * math.nan))
 
-    del scaler
-    gc.collect()
-    torch._dynamo.reset()
-    assert "in backward" in str(failure((loss(x) * 2.0**24).backward))
+    assert "a gradient holds" in str(failure((loss(x) * 2.0**24).backward))
 
 
 @pytest.mark.thorough

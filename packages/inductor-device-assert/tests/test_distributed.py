@@ -11,7 +11,7 @@ SCRIPT = """
 import datetime, json, sys
 from functools import partial
 import torch, torch.distributed as dist
-from inductor_device_assert import check, deferred
+from inductor_device_assert import check, checked, deferred
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
@@ -94,6 +94,21 @@ def skips(wrap, rank, options):
     return none, failures, got == want
 
 
+def in_checked(wrap, rank, compile):
+    torch.manual_seed(0)
+    model, errors = wrap(Net()), []
+    optimizer, function = torch.optim.SGD(model.parameters(), 0.1), compile(model)
+    with checked(model, on_failure=errors.append):
+        for step in range(5):
+            loss = function(torch.tensor([1, 99 if (step, rank) == (1, 1) else 2 + rank]))
+            (loss * (torch.nan if (step, rank) == (3, 1) else 1)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    weights = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
+    first = [[e.step, e.index, e.module] for e in errors[:1]]
+    return first, len(errors), [w.tolist() for w in weights]
+
+
 def sharded(rank, mesh):
     @torch.compile(fullgraph=True)
     def program(x, total):
@@ -144,6 +159,11 @@ def main(rank, folder):
             for wrap in [nn.parallel.DistributedDataParallel, partial(fully_shard, mesh=mesh)]
             for options in [{"foreach": True}, {"fused": True}]
         ],
+        "checked": [
+            in_checked(wrap, rank, compile)
+            for wrap in [nn.parallel.DistributedDataParallel, partial(fully_shard, mesh=mesh)]
+            for compile in [lambda model: model, torch.compile]
+        ],
         "dtensor": sharded(rank, mesh),
         "plain": collectives(rank),
     }
@@ -171,6 +191,10 @@ def test_every_rank_raises_the_same_error_and_none_hangs(python, tmp_path):
         assert (passed, negative[:2]) == (None, [ours, "not positive"])
         assert large == [ours, "10.0 is too large", 1, [1]]
         assert results["plain"][:2] == [1, ["ValueError", "rank 0 has -1", 0, [0]]]
+    assert ranks[0]["checked"] == ranks[1]["checked"]
+    for first, count, weights in ranks[0]["checked"]:
+        assert (first, count) == ([[1, [1], "embed"]], 2)
+        assert all(torch.tensor(weight).isfinite().all() for weight in weights)
     assert ranks[0]["dtensor"][1][0] == ranks[1]["dtensor"][1][0]
     assert [total for _, total in ranks[1]["dtensor"]] == [10, 0, 0]
     assert [results["plain"][2] for results in ranks] == [

@@ -1,12 +1,15 @@
 """Inside `deferred()`, one graph's failure stops the harm of all later ones. PYTEST_DONT_REWRITE"""
 
+import asyncio
 import random
+from contextlib import suppress
 
 import pytest
 import torch
 import torch.nn.functional as F
 from inductor_device_assert import DeviceAssertionError, deferred
 from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
 
 
 def guard(x):
@@ -132,6 +135,99 @@ def test_the_first_of_many_failures_is_raised_and_ends_all_writes(device, late_b
             run(calls)
         assert (str(got.value), count.item()) == (str(want.value), passing)
         assert got.value.index == ((calls[passing][1] != 1).nonzero().item(),)
+
+
+@pytest.mark.parametrize("has_the_check", [False, True])
+def test_a_write_that_autograd_has_to_see(device, late_block, has_the_check):
+    first = torch.compile(guard)
+    write = torch.compile(lambda w, x: w.add_(guard(x) if has_the_check else x))
+    w = torch.ones(4, 4, device=device)
+
+    def run(bad):
+        x = batch(device, bad).requires_grad_()
+        with late_block():
+            write(w.detach(), x if has_the_check else first(x))
+
+    run(False)
+    with pytest.raises(DeviceAssertionError):
+        run(True)
+    assert w.unique().tolist() == [3]
+
+
+def test_overlapping_writes_are_all_undone(device, late_block):
+    first, second = torch.compile(guard), torch.compile(lambda w, x: copy_into(w, x))
+    w = torch.ones(4, 4, device=device)
+    with pytest.raises(DeviceAssertionError), late_block():
+        x = first(batch(device, bad=True))
+        second(w[:1], x[:1])
+        second(w, x)
+    assert w.unique().tolist() == [1]
+
+
+def test_a_frame_at_its_limit_on_recompiles_waits(device, late_block):
+    first, second = (
+        torch.compile(guard),
+        torch.compile(lambda w, i: w.add_(w[i] * 1), dynamic=False),
+    )
+    w, i = torch.ones(3, device=device), torch.tensor([0], device=device)
+    ids = [i, i.int(), i.repeat(3)]
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for i in ids:
+            second(w, i)
+        with pytest.raises(DeviceAssertionError), late_block():
+            first(batch(device, bad=True))
+            second(w, ids[0])
+    assert w.tolist() == [8] * 3
+
+
+def test_a_checkpoint_from_before_the_block_is_recomputed_as_it_ran(device, late_block):
+    w, ids = torch.ones(4, device=device, requires_grad=True), torch.arange(4, device=device)
+    compiled = torch.compile(lambda w, ids: w[ids].square().sum())
+    early = checkpoint(compiled, w, ids, use_reentrant=False)
+    with late_block():
+        (early + checkpoint(compiled, w, ids, use_reentrant=False)).backward()
+    assert w.grad.tolist() == [4] * 4
+
+
+def test_an_ordinary_error_does_not_move_the_blame_to_another_call(device, late_block):
+    raises = [False, True, False, False]
+
+    @torch.library.custom_op(f"assert_tests::may_raise_{device}", mutates_args=[])
+    def may_raise(x: torch.Tensor) -> torch.Tensor:
+        if raises.pop(0):
+            raise torch.OutOfMemoryError
+        return x.clone()
+
+    may_raise.register_fake(torch.empty_like)
+
+    @torch.compile
+    def program(x, name):
+        assert (x > 0).all(), f"bad {name}"
+        return may_raise(x * 2)
+
+    x = torch.ones(4, device=device)
+    with pytest.raises(DeviceAssertionError, match="bad last"), late_block():
+        for batch, name in [(x, "first"), (x, "second"), (x, "third"), (-x, "last")]:
+            with suppress(torch.OutOfMemoryError):
+                program(batch, name)
+
+
+def test_a_task_that_outlives_its_block_raises_by_itself(device):
+    compiled = torch.compile(guard)
+
+    async def later():
+        with pytest.raises(DeviceAssertionError):
+            compiled(batch(device, bad=True))
+        with deferred():
+            return compiled(batch(device)).sum().item()
+
+    async def main():
+        with deferred():
+            task = asyncio.create_task(later())
+        with deferred():
+            return await task
+
+    assert asyncio.run(main()) == 32
 
 
 def lookup_and_count(w, ids, count):

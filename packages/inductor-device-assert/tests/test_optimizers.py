@@ -169,6 +169,40 @@ def test_an_optimizer_of_the_users_own(device, fullgraph):
     assert w.tolist() == [-2] * 4
 
 
+@pytest.mark.native
+def test_a_whole_graph_cannot_step_for_a_group(one_rank, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    w = nn.Parameter(torch.zeros(4))
+    w.grad, optimizer = torch.ones(4), Whole([w], {})
+    step = torch.compile(lambda: optimizer.step(), fullgraph=True)
+    with deferred():
+        step()
+    with pytest.raises(torch._dynamo.exc.Unsupported), deferred(group=one_rank("gloo")):
+        step()
+
+
+def test_only_a_closure_is_taken_for_one():
+    class Counts(optim.Optimizer):
+        __eq__ = object.__eq__  # This leaves it with no hash.
+
+        def step(self, model):
+            return model.in_features
+
+    model = nn.Linear(3, 1)
+    with deferred():
+        assert Counts(model.parameters(), {}).step(model) == 3
+
+
+def test_a_skipped_first_step_leaves_no_momentum_though_the_state_was_read(device, late_block):
+    model, x = Net().to(device), torch.randn(4, 8, device=device)
+    optimizer = MOMENTUM(model.parameters(), fused=True)
+    assert not any([optimizer.state[weight] for weight in model.parameters()])  # noqa: C419
+    model(x)
+    with pytest.raises(DeviceAssertionError), late_block(10**9):
+        plainly(model, optimizer)(x / 0)
+    assert not any(optimizer.state.values())
+
+
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("unscales_first", [False, True])
 def test_a_scaler_goes_on_after_a_failure_with_finite_gradients(

@@ -165,14 +165,36 @@ def test_a_whole_training_step_with_a_fused_optimizer(gpu):
     assert optimizer.state[model.weight]["step"] == 5 and model.weight.isfinite().all()
 
 
-def test_an_optimizer_in_a_graph_of_its_own(gpu):
+def test_an_optimizer_that_comes_before_the_failing_check_stops_with_the_next_replay(gpu):
+    (first, _, model, optimizer), (second, x, *_) = (training_step(gpu, fused=True) for _ in "ab")
+    graph, _ = captured(lambda: (first(), second()))
+    x.fill_(torch.nan)
+    with pytest.raises(DeviceAssertionError):
+        replay(graph, 4)
+    assert optimizer.state[model.weight]["step"] == 3
+    x.fill_(1)
+    graph.replay()
+    assert optimizer.state[model.weight]["step"] == 4
+
+
+def test_a_block_inside_a_capture_inside_a_block(gpu):
+    compiled, (w, ids, count) = deferred()(torch.compile(lookup)), arguments(gpu)
+    with deferred():
+        graph, result = captured(lambda: compiled(w, ids, count))
+        graph.replay()
+    assert result.tolist() == [1, 5]
+
+
+@pytest.mark.parametrize("with_group", [False, True])
+def test_an_optimizer_in_a_graph_of_its_own(gpu, one_rank, with_group):
+    group = one_rank("nccl") if with_group else None
     step, _, model, optimizer = training_step(gpu)
     step()
     graph, _ = captured(optimizer.step)
     compiled, before = torch.compile(lookup), model.weight.clone()
     w, ids, count = arguments(gpu)
     compiled(w, ids, count)
-    with pytest.raises(DeviceAssertionError, match="bad id"), deferred():
+    with pytest.raises(DeviceAssertionError, match="bad id"), deferred(group=group):
         torch.cuda._sleep(10**8)
         compiled(w, ids + 8, count)
         graph.replay()

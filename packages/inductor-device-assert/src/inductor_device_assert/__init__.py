@@ -5,6 +5,7 @@
 
 from typing import TYPE_CHECKING
 
+from ._checked_block import checked
 from ._deferred import deferred
 from ._error import DeviceAssertionError
 from ._install import install, status, uninstall
@@ -12,7 +13,7 @@ from ._install import install, status, uninstall
 if TYPE_CHECKING:
     from ._capture.public_check import check
 
-__all__ = ["DeviceAssertionError", "check", "deferred", "install", "status", "uninstall"]
+__all__ = ["DeviceAssertionError", "check", "checked", "deferred", "install", "status", "uninstall"]
 
 
 def __getattr__(name: str) -> object:

@@ -24,11 +24,8 @@ class deferred(ContextDecorator):
 
     # This is no `contextmanager`, which would assign to the attributes of a frozen exception.
     def __init__(self, group: ProcessGroup | None = None) -> None:
-        if group is not None and not hasattr(group, "allreduce"):
-            raise TypeError(
-                f"deferred() takes a ProcessGroup that this rank is in, such as "
-                f"torch.distributed.group.WORLD or mesh.get_group(), not {group!r}"
-            )
+        if group is not None:
+            refuse_unless_group("deferred()", group)
         self._group = group
 
     def __enter__(self) -> None:
@@ -36,6 +33,14 @@ class deferred(ContextDecorator):
 
     def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
         _blocks.leave_block(self._group, error)
+
+
+def refuse_unless_group(who: str, group: object) -> None:
+    if group is not None and not hasattr(group, "allreduce"):
+        raise TypeError(
+            f"{who} takes a ProcessGroup that this rank is in, such as "
+            f"torch.distributed.group.WORLD or mesh.get_group(), not {group!r}"
+        )
 
 
 _blocks: Any = None

@@ -23,6 +23,8 @@ class DeviceAssertionError(AssertionError, RuntimeError):
     index: tuple[int, ...] | None = None
     """The first element that failed, in row-major order, if the check is elementwise."""
     values: dict[str, Any] | None = None
-    """The values at `index`, for `check` and for a bad index."""
+    """The values at `index`, for `check`, a bad index and an op that made a NaN."""
+    step: int | None = None
+    """Inside `checked()`, how many optimizer steps came before the one that failed."""
     rank: int | None = None
     """The rank on which the check failed, when `torch.distributed` is initialized."""

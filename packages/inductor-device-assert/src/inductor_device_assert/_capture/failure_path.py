@@ -103,7 +103,7 @@ class FailurePath:
                 if not (open_captures and may_be_capturing()):
                     if (block := current_block()) is None:
                         return compiled(*args[inputs])
-                    if waits and block.group is None:
+                    if waits and not block.holds:
                         with block.suspended():
                             return compiled(*args[inputs])
                 outer, this_thread.explain = this_thread.explain, self._explainer(args)

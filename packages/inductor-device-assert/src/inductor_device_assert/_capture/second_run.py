@@ -34,19 +34,27 @@ def run_again(
     kwargs |= values[len(names) - 1] if code.co_flags & inspect.CO_VARKEYWORDS else {}
     function = FunctionType(code, scope, closure=tuple(values[len(names) :]))
     # Dynamo inlined any `torch.compile` inside the frame. Here it would compile by itself.
-    torch_state: Any = eval_frame
-    with _lock:
-        if not isinstance(stance := torch_state._stance, _Stance):
-            stance = torch_state._stance = _Stance(stance)
-        stance.threads.append(threading.get_ident())
-    try:
-        with block:
-            return function(*args, **kwargs)
-    finally:
+    with WithoutDynamo(), block:
+        return function(*args, **kwargs)
+
+
+class WithoutDynamo:
+    """This is no `contextmanager`, which would assign to the attributes of a frozen exception."""
+
+    def __enter__(self) -> None:
+        torch_state: Any = eval_frame
         with _lock:
-            stance.threads.remove(threading.get_ident())
-            if not stance.threads and torch_state._stance is stance:
-                torch_state._stance = stance.outer
+            if not isinstance(stance := torch_state._stance, _Stance):
+                stance = torch_state._stance = _Stance(stance)
+            stance.threads.append(threading.get_ident())
+        self._stance = stance
+
+    def __exit__(self, *error: object) -> None:
+        torch_state: Any = eval_frame
+        with _lock:
+            self._stance.threads.remove(threading.get_ident())
+            if not self._stance.threads and torch_state._stance is self._stance:
+                torch_state._stance = self._stance.outer
 
 
 class _Stance:

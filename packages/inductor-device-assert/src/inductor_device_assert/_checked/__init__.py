@@ -1,13 +1,22 @@
-"""`inductor_checked`: find NaNs, bad indices and zero divisors with no asserts written.
+"""Automatic checks: `inductor_checked` and `checked()` find NaNs and bad indices with no asserts.
 
-It is a client of the other folders, through `_ir.op` and `_lowering.client`. A new automatic check
-gets a name in `selection`, and a function in `operands` if it tests an op's operands.
+They are a client of the other folders, through `_ir.op` and `_lowering.client`. A new automatic
+check gets a name in `selection`. If it is of an op's operands, its range goes in `rules`.
 
-backend       the entry point, and the `selection` that its options make
-operands      adds check ops on indices and divisors
-results       the values that must hold no NaN
-watches       the ops that could have made one. Each is *watched*: it gets a flag in the record
-instrument    lowers both of those
-diagnosis     on failure, follows the flags back to the op that made the NaN
+To detect a failure, only operands and results are tested:
+
+compiling     for the `backend` or a block: check ops on `operands`, `flex`'s too, and `results`
 graph_breaks  tells which graphs end in a break, where a `held_error` waits for the call's end
+eager_guards  in eager code, with a `range_check` whose kernel is `range_kernel`
+floats        finds NaNs in a tensor of any dtype
+scaler        tells when gradients may overflow
+
+To find its cause, a call runs a second time:
+
+calls         what is kept for that, of `graph_calls` and `module_calls`; `modules` names them
+diagnosis     runs it under the `tracer`, with Inductor's `seeds`
+cause         follows the bad element back
+saving        writes it all to a folder
+
+`checked()` is a `block`, whose `watcher` follows the `steps` of training.
 """

@@ -1,75 +1,166 @@
-"""Trace a NaN in a result back to the op that made it.
-
-Each op that could make or discard a NaN is watched: its kernel sets a flag when its output holds
-one. That alone is no failure. When a result holds one, the flags lead back to where it started.
-"""
+"""Find the cause of a failure by running its calls a second time, with every op in view."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from torch.autograd.graph import Node
 
-from .._ir.encoding import decode
+from .._capture.second_run import WithoutDynamo
 from .._ir.site import Site
+from .._runtime import threads
+from .._runtime.deferred_block import OutsideAnyBlock
 from .._runtime.failure import Failure
-from . import held_error
-from .held_error import KINDS, NanFailure
+from .calls import Earlier, Recording, devices_in_use, this_thread
+from .cause import Cause, find_cause, first_bad
+from .floats import is_finite, is_inexact, tensors_in
+from .tracer import Stopped, Tracer, Value
+
+_NOT_AGAIN = (
+    "It did not happen again when the same call ran op by op. Unless its inputs have changed "
+    "since, that points to the compiler or the hardware"
+)
+_FROM_LATER = (
+    "It came from code that ran after the model had returned, such as the loss. Put that code in "
+    "a module or a compiled function to have its op named"
+)
 
 
-class Watch(NamedTuple):
-    """A watched op or input, or a result."""
-
-    site: Site
-    sources: tuple[int, ...] | None = None
-    """The watches through which a NaN could have come. An input has None."""
-    parameter: tuple[int, str] | None = None
-    """For a watch that the host does: the input's position, and "nan" or "inf"."""
-    crosses: tuple[str, ...] = ()
-    """For a result that crosses a graph break: which of those two it is tested for."""
-    inherited: bool = False
-    """Whether a NaN here may have come from an earlier graph."""
-
-
-class NanDiagnosis:
-    """A `_runtime.layout.Diagnosis`. It is given each `Watch` as a tuple, with its site encoded."""
-
-    def __init__(self, watches: Sequence[Any], results: Mapping[int, Any]) -> None:
-        self._watches = [Watch(decode(site), *rest) for site, *rest in watches]
-        self._results = {n: Watch(decode(site), *rest) for n, (site, *rest) in results.items()}
-        self.flag_count = len(watches)
-        self.inputs = {watch.parameter[0] for watch in self._watches if watch.parameter}
-        self.hold = held_error.hold
-
-    def failure(
-        self, number: int, flags: Sequence[int], inputs: Mapping[int, torch.Tensor] | None
-    ) -> Failure | None:
-        """That of the earliest flagged op or input from which flagged ops lead to the result."""
-        if (result := self._results.get(number)) is None:
-            return None
-        reached: dict[int, Watch] = {}
-        unvisited = [result]
-        while unvisited:
-            for at in unvisited.pop().sources or ():
-                if at not in reached and _is_flagged(self._watches[at], flags[at], inputs):
-                    reached[at] = self._watches[at]
-                    unvisited.append(reached[at])
-        first = min(reached, default=-1)
-        origin = reached.get(first, result)
-        site = origin.site
-        if origin.sources is None:  # An input has no line, but the op that it spoiled has.
-            readers = (reached[n] for n in sorted(reached) if first in (reached[n].sources or ()))
-            site = replace(next(readers, result).site, args=site.args)
-        return NanFailure(
-            site, crosses=result.crosses, inherited=origin.inherited or result.inherited
-        )
+@threads.untraced
+def diagnose(calls: Sequence[Recording], in_backward: bool, counts_infinity: bool) -> Cause | str:
+    """The cause of a bad result or gradient of one of the calls, or else what is known."""
+    why = _NOT_AGAIN if calls else "It came from code outside any module or compiled function"
+    for backward in (False, True)[: 1 + in_backward]:
+        for call in reversed(calls) if backward else calls:
+            run = _SecondRun(call)
+            try:
+                with _leaving_no_trace(run.tracer):
+                    if cause := run.cause(backward, in_backward, counts_infinity):
+                        return cause
+            except (Exception, Stopped) as error:
+                why = f"The call could not run again to find the cause: {error}".partition("\n")[0]
+            why = _FROM_LATER if run.was_given_bad_gradient and why is _NOT_AGAIN else why
+    return why
 
 
-def _is_flagged(watch: Watch, flag: int, inputs: Mapping[int, torch.Tensor] | None) -> bool:
-    """Kernels don't watch parameters, which can be looked at once something has failed."""
-    if watch.parameter is None:
-        return bool(flag)
-    position, kind = watch.parameter
-    return inputs is not None and bool(KINDS[kind][1](inputs[position]).any())
+def error_for(failure: Failure, found: Cause | str) -> BaseException:
+    if isinstance(found, str):
+        error = failure.error()
+        error.add_note(f"  {found}.")
+        vars(error)["has_cause"] = False
+        return error
+    place = found.place if found.place.filename else failure.site.place
+    error = Failure(Site((found.message,), place), found.index, found.values).error()
+    if found.note:
+        error.add_note(f"  {found.note}")
+    return error
+
+
+@contextmanager
+def _leaving_no_trace(tracer: Tracer) -> Iterator[None]:
+    gpus = [device for device in devices_in_use() if device.type == "cuda"]
+    with ExitStack() as stack:
+        for context in (
+            OutsideAnyBlock(),
+            WithoutDynamo(),
+            torch.random.fork_rng(gpus),
+            torch.autograd.set_multithreading_enabled(False),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            stack.enter_context(context)
+        stack.callback(setattr, this_thread, "is_rerunning", this_thread.is_rerunning)
+        stack.callback(tracer.undo)
+        this_thread.is_rerunning = True
+        yield
+
+
+class _SecondRun:
+    """Of one call, after the earlier ones whose results it was given."""
+
+    def __init__(self, call: Recording) -> None:
+        self.tracer = Tracer(lambda: self._running.locate())
+        self.was_given_bad_gradient = False
+        self._call = self._running = call
+        self._results: dict[Recording, list[Any]] = {}
+        self._inputs: dict[str, torch.Tensor] = {}
+
+    def cause(self, backward: bool, is_training: bool, counts_infinity: bool) -> Cause | None:
+        stopped, suspects = None, []
+        try:
+            results = self._forward(self._call, backward)
+            if backward:
+                results = self._backward(results)
+            elif is_training:  # The others, such as a metric, may hold what they like.
+                results = [results[number] for number in self._call.gradients] or results
+            suspects = [self.tracer.value(x) for x in results if is_inexact(x)]
+        except Stopped as error:
+            stopped = error
+        with torch.no_grad():
+            if cause := self._first_cause(
+                [*suspects, *self.tracer.kept], backward or counts_infinity
+            ):
+                return cause
+        if stopped:
+            raise stopped
+        return None
+
+    def _first_cause(self, suspects: list[Value], counts_infinity: bool) -> Cause | None:
+        for counts in dict.fromkeys([False, counts_infinity]):
+            for value in suspects:
+                if element := first_bad(value, counts):
+                    cause = find_cause(self.tracer, element, self._inputs)
+                    place = cause.place if cause.place.filename else self._call.place
+                    return replace(cause, place=place, call=self._call)
+        return None
+
+    def _forward(self, call: Recording, needs_gradient: bool) -> list[Any]:
+        if call not in self._results:
+            if obstacle := call.obstacle():
+                raise Stopped(obstacle)
+            args = [self._argument(x, needs_gradient) for x in call.args]
+            named = [*zip(call.names(), args, strict=True)]
+            if (root := call.root) is not None:
+                named = [*root.named_parameters(), *root.named_buffers(), *named]
+            self._inputs |= {f"input `{name}`": x for name, x in named if is_inexact(x)}
+            self._running = call
+            self.tracer.seeds.starts |= call.starts
+            with call.as_it_was(needs_gradient), self.tracer.names, self.tracer:
+                self._results[call] = call.run(args)
+        return self._results[call]
+
+    def _argument(self, x: Any, needs_gradient: bool) -> Any:
+        if isinstance(x, Earlier):
+            return self._forward(x.call, needs_gradient)[x.number].reshape(x.shape)
+        if not (torch.is_tensor(x) and not x.is_inference()):
+            return x
+        # `data` has a version of its own, so a backward pass that is pending on `x` is not refused.
+        return x.data.requires_grad_(x.requires_grad and needs_gradient)
+
+    def _backward(self, results: list[Any]) -> list[torch.Tensor]:
+        ends, gradients = [], []
+        for number, gradient in self._call.gradients.items():
+            if gradient is not None and not is_finite(gradient):
+                gradient, self.was_given_bad_gradient = None, True
+            if (end := results[number]).requires_grad:
+                ends.append(end)
+                made_up = (torch.rand_like(end) + 0.5) / end.numel() ** 0.5
+                gradients.append(made_up if gradient is None else gradient)
+        if not (leaves := _leaves(ends)):
+            return []
+        with self.tracer:
+            return list(tensors_in(torch.autograd.grad(ends, leaves, gradients, allow_unused=True)))
+
+
+def _leaves(ends: list[torch.Tensor]) -> list[torch.Tensor]:
+    seen: dict[Node, None] = {}
+    unvisited = [end.grad_fn for end in ends]
+    while unvisited:
+        if (node := unvisited.pop()) is not None and node not in seen:
+            seen[node] = None
+            unvisited += (earlier for earlier, _ in node.next_functions)
+    return [node.variable for node in seen if hasattr(node, "variable")]

@@ -31,6 +31,10 @@ def optimize(original: Function, context: Any, function: object) -> Any:
     return call
 
 
+def ends_in_break(gm: torch.fx.GraphModule) -> bool:
+    return getattr(getattr(gm, "compile_subgraph_reason", None), "graph_break", False)
+
+
 def is_partial(gm: torch.fx.GraphModule) -> bool:
     """Whether the graph's outputs go on to more of the same function, and nowhere else."""
     if (reason := getattr(gm, "compile_subgraph_reason", None)) is None:

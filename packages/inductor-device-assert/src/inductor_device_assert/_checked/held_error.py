@@ -1,6 +1,6 @@
 """Graph breaks cut a call into several graphs, and the next may discard a NaN that leaves one.
 
-So its error is held, and raised only if a later graph or the call's result has a NaN too.
+So its failure is held, and raised only if a later graph or the call's result has a NaN too.
 """
 
 from __future__ import annotations
@@ -8,37 +8,18 @@ from __future__ import annotations
 import gc
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 
-from .._error import DeviceAssertionError
-from .._runtime.failure import Explain, Failure
-
-KINDS = {"nan": ("a NaN", torch.isnan), "inf": ("an infinity", torch.isinf)}
-
-_FAILURE = "_failed_check"
-
-
-@dataclass(frozen=True)
-class NanFailure(Failure):
-    """The fields are those of `diagnosis.Watch`."""
-
-    crosses: tuple[str, ...] = ()
-    inherited: bool = False
-
-    def error(self, explain: Explain | None = None) -> BaseException:
-        error = super().error(explain)
-        if self.crosses or self.inherited:
-            vars(error)[_FAILURE] = self
-        return error
+from .._runtime.failure import Failure
+from .floats import is_finite, is_inexact, widened
 
 
 class _Thread(threading.local):
-    held: list[Any] | None = None
-    """During a call: nothing yet, or an error and the kinds of value that would confirm it."""
+    held: list[tuple[Failure, bool]] | None = None
+    """During a call: each failure, and whether an infinity in the result would confirm it."""
 
 
 _thread = _Thread()
@@ -48,31 +29,36 @@ def whole(compiled: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: object, **kwargs: object) -> Any:
         if _thread.held is not None:
             return compiled(*args, **kwargs)
-        held: list[Any] = []
-        _thread.held = held
+        held = _thread.held = []
         try:
             result = compiled(*args, **kwargs)
-            if not held or not any(KINDS[k][1](x).any() for x in _floats(result) for k in held[1]):
+            if not held or not _is_confirmed(result, held[-1][1]):
                 return result
             del result  # CUDA graphs would take outputs held by the traceback for live ones.
-        except DeviceAssertionError as error:
-            if not (held and (failure := vars(error).get(_FAILURE)) and failure.inherited):
-                raise
+            raise held.pop()[0].error()
         finally:
             _thread.held = None
-        raise held.pop(0)
+            held.clear()
 
     return call
 
 
-def hold(error: BaseException) -> bool:
-    """Take over the error if it can wait for the end of the call."""
-    held, failure = _thread.held, vars(error).get(_FAILURE)
-    if held is None or failure is None or not failure.crosses:
-        return False
-    if not (held and failure.inherited):
-        held[:] = error, failure.crosses
-    return True
+def hold(failure: Failure, counts_infinity: bool) -> bool:
+    """Take over the failure if it can wait for the end of the call."""
+    if _thread.held is not None:
+        _thread.held.append((failure, counts_infinity))
+    return _thread.held is not None
+
+
+def earlier() -> Failure | None:
+    """The last one that is held, which is to blame if a later graph's input was bad."""
+    return _thread.held.pop()[0] if _thread.held else None
+
+
+def _is_confirmed(result: object, counts_infinity: bool) -> bool:
+    floats = list(_floats(result))
+    floats = [x for x in floats if x.requires_grad] or floats
+    return any(not is_finite(x) if counts_infinity else widened(x).isnan().any() for x in floats)
 
 
 def _floats(result: object) -> Iterator[torch.Tensor]:
@@ -83,7 +69,7 @@ def _floats(result: object) -> Iterator[torch.Tensor]:
             continue
         seen[id(item)] = item
         if isinstance(item, torch.Tensor):
-            if item.is_floating_point():
+            if is_inexact(item := getattr(item, "_local_tensor", item)):
                 yield item
         elif isinstance(item, float) or _is_numpy_float(item):
             yield torch.tensor(item, dtype=torch.float64, device="cpu")

@@ -29,10 +29,16 @@ _off = "install() has not been called, and `import torch` has not loaded the pac
 def autoload() -> None:
     """The `torch.backends` entry point."""
     global _off
-    if os.environ.get("INDUCTOR_DEVICE_ASSERT") == "0":
+    setting = os.environ.get("INDUCTOR_DEVICE_ASSERT", "").strip().lower()
+    if setting == "0":
         _off = "INDUCTOR_DEVICE_ASSERT=0"
-    else:
-        install()
+        return
+    install()
+    if setting == "checked":
+        import_module("torch._inductor.compile_fx")
+        import_module(f"{_PACKAGE}._checked.block").check_process()
+    elif setting not in ("", "1"):
+        warnings.warn(f"INDUCTOR_DEVICE_ASSERT is {setting!r}, not 0, 1 or checked", stacklevel=2)
 
 
 def install() -> None:

@@ -136,6 +136,31 @@ PATCHES = {
             "Turn asserts into check ops before any cache is asked.",
         ),
         Patch(
+            "torch._inductor.compile_fx:_compile_fx_main",
+            "model_ example_inputs_ inner_compile decompositions? ignore_shape_env *? "
+            "get_decomp_fn? compile_region_name?",
+            "_checked.compiling:compile_graph",
+            "Add the automatic checks, under `inductor_checked` and inside `checked()`.",
+        ),
+        Patch(
+            "torch._dynamo.guards:GuardBuilder.GRAD_MODE",
+            "self guard",
+            "_checked.compiling:add_guard",
+            "Keep the code that is compiled inside `checked()` apart from other code.",
+        ),
+        Patch(
+            "torch.amp.grad_scaler:GradScaler.scale",
+            "self outputs",
+            "_checked.scaler:scale",
+            "Tell automatic checks which backward pass may overflow.",
+        ),
+        Patch(
+            "torch.amp.grad_scaler:GradScaler.step",
+            "self optimizer * **",
+            "_checked.scaler:step",
+            "Inside `checked()`, end a step that the scaler skips.",
+        ),
+        Patch(
             "torch._inductor.compile_fx:_compile_fx_inner",
             "gm example_inputs compile_region_name? **",
             "_lowering.stamp:after_autograd",
@@ -185,12 +210,6 @@ PATCHES = {
             "self n",
             "_lowering.driver:run_node",
             "Protect the ops that follow a check.",
-        ),
-        Patch(
-            "torch._inductor.graph:GraphLowering.call_function",
-            "self target args kwargs",
-            "_lowering.driver:call_function",
-            "Let a client put a flag on a result.",
         ),
         Patch(
             "torch._inductor.scheduler:BaseSchedulerNode.has_side_effects",
@@ -264,18 +283,6 @@ PATCHES = {
             "self * **",
             "_lowering.emit:to_dtype",
             "Test a half-precision value as it would be stored.",
-        ),
-        Patch(
-            "torch._inductor.codegen.common:CSEProxy.device_assert_async",
-            "self cond msg",
-            "_lowering.emit:set_flag",
-            "Emit a flag.",
-        ),
-        Patch(
-            "torch._inductor.ops_handler:OpCounterCSE._default",
-            "self name args kwargs",
-            "_lowering.emit:count_op",
-            "Keep flags from counting towards a kernel's size.",
         ),
         Patch(
             "torch._inductor.codegen.common:KernelArgs.cpp_argdefs",

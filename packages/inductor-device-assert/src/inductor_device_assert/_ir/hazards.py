@@ -55,6 +55,8 @@ _SELF_CHECKING = {aten.masked_scatter, aten.repeat_interleave, aten.segment_redu
 def unsafe_operands(node: Node, from_data: set[Node]) -> dict[Node, float]:
     """The operands whose contents can crash the op, each with a value that can't."""
     op: Any = node.target
+    if name_of(node).startswith("flex_attention"):
+        return {operand: 0 for operand in unsafe_inputs(node) if operand in from_data}
     if getattr(op, "namespace", None) not in _TORCH_NAMESPACES:
         return {}
     given = arguments(node)
@@ -66,6 +68,12 @@ def unsafe_operands(node: Node, from_data: set[Node]) -> dict[Node, float]:
         if isinstance(operand, Node) and operand in from_data and operand not in written
         if (value := _safe_value(node, position, name, operand.meta.get("val"))) is not None
     }
+
+
+def unsafe_inputs(attention: Node) -> list[Node]:
+    """The integer tensors that `flex_attention`'s mods have captured, and may index with."""
+    captured = tree_leaves(attention.args[-2:])
+    return [x for x in captured if isinstance(x, Node) and is_integer(x.meta.get("val"))]
 
 
 def _safe_value(node: Node, position: int, name: str, tensor: Any) -> float | None:
@@ -150,7 +158,8 @@ def must_not_run(node: Node) -> bool:
         return True
     namespace = getattr(op, "namespace", None)
     if namespace == "aten":
-        return packet(node) in _SELF_CHECKING or _checks_result(name) or not op._schema.returns
+        is_on_host = packet(node) is aten.set_ or not op._schema.returns
+        return is_on_host or packet(node) in _SELF_CHECKING or _checks_result(name)
     if acts_on_the_world(node):
         return True
     if _is_custom(op) or name.startswith("triton_kernel_wrapper"):

@@ -16,7 +16,7 @@ _FOLDERS = (torch.__path__[0] + os.sep, str(Path(__file__).parents[1]) + os.sep)
 # A saved program has the paths of the machine that exported it.
 _INSTALLED = re.compile(r"-packages[\\/](torch|inductor_device_assert)[\\/]")
 _FRAME = re.compile(r'^(?:  )?File "(.*)", line (\d+), in ', re.MULTILINE)
-_CONTAINERS = re.compile(r"^[LG]\[|\._(?:modules|parameters|buffers)\b")
+_CONTAINERS = re.compile(r"^[LG]\[|(?:\.|\[')(?:_modules|_parameters|_buffers|__dict__)\b")
 
 
 @dataclass(frozen=True)

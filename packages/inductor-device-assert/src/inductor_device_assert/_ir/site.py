@@ -24,6 +24,15 @@ class Site:
     shape: tuple[int | None, ...] | None = None
     """Of an elementwise test. A failure records each size that is None, after the values."""
 
+    automatic: str = ""
+    """For a check that nobody wrote, what it tests. Its failure is explained by a second run.
+
+    "operand"   an index, a divisor or a probability
+    "returned"  a result; "crossing" if the function goes on with it after a graph break
+    "kept"      a value that is written to an input, chosen from, or leaves the checked modules
+    "gradient"  a gradient
+    """
+
     number: int | None = None
     """Set if Dynamo's frame takes the failure over: the check's number on its failure path."""
     is_outline: bool = False

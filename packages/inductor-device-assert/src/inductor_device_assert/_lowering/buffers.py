@@ -5,7 +5,6 @@ None of them holds data. Their names exist so that the scheduler can order them.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,9 +14,6 @@ from torch._inductor import ir
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
-
-FLAG = "flag"
-"""Starts the message of a device assert in Inductor's IR that only sets a flag."""
 
 
 def elementwise(
@@ -30,24 +26,6 @@ def elementwise(
         inner_fn=lambda index: function(load(index)),
         ranges=list(x.get_size()),
     )
-
-
-def is_kind(value: object, kind: str) -> Any:
-    """`isnan` or `isinf`. torch 2.11 to 2.16 compile those to a loop over the lanes of a vector."""
-    if kind == "nan":
-        return ops.ne(value, value)
-    return ops.eq(ops.abs(value), ops.constant(math.inf, torch.float32))
-
-
-def flagged(x: ir.TensorBox, numbers: dict[str, int]) -> ir.TensorBox:
-    """`x`, computed so that a NaN or an infinity in it sets the flag with that kind's number."""
-
-    def look(value: object) -> Any:
-        for kind, number in numbers.items():
-            ops.device_assert_async(value, f"{FLAG} {kind} {number}")
-        return value
-
-    return elementwise(x, x.get_dtype(), look)
 
 
 def _register(node: Any) -> None:
@@ -112,10 +90,6 @@ class Check(RecordWriter):
             position += FloorDiv(offset, sympy.sympify(stride)) * step
             offset = ModularIndexing(offset, sympy.S.One, sympy.sympify(stride))
         return position
-
-
-class FlagSetter(RecordWriter):
-    """Sets the flags for a value that is in memory. It stores nothing."""
 
 
 class Report(RecordWriter):

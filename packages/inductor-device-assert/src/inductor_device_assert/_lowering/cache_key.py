@@ -18,7 +18,7 @@ from .._install.patches import Patches
 from .._ir.fx import all_nodes, name_of
 from .._ir.place import Place
 from . import client
-from .state import protected_kinds
+from .state import protected_kinds, written_after_the_graph
 
 _KEY = "inductor_device_assert"
 
@@ -32,11 +32,12 @@ class _CacheKey(CustomGraphModulePass):
         return None
 
     def uuid(self) -> object:
+        protection = sorted(protected_kinds()), written_after_the_graph()
         return (
             fingerprint(),
             _decomposed.get(),
             repr(client.current.get()),
-            sorted(protected_kinds()),
+            protection,
         )
 
 

@@ -29,11 +29,11 @@ from .state import CPP, TRITON, State, condition_device, protected_kinds, state_
 def init(
     original: Function, graph: GraphLowering, gm: GraphModule, *args: object, **kwargs: object
 ) -> None:
+    parent = getattr(graph, "parent", None)
+    if parent is None:
+        client.current.get().before_lowering(gm)
     found = find_tests(gm)
-    state = state_of(getattr(graph, "parent", None)) or _new_state(graph, gm, **kwargs)
-    if state:
-        if state.instrument and graph is state.root:
-            state.instrument.rewrite()
+    if state := state_of(parent) or _new_state(graph, gm, **kwargs):
         rewrite(gm, found, state)
     original(graph, gm, *args, **kwargs)
     if state:
@@ -48,9 +48,7 @@ def _new_state(
     is_backward: object = False,
     **_: object,
 ) -> State | None:
-    instrument = client.current.get().instrument(gm)
     devices = [condition_device(node) for module in graphs(gm) for node in checks(module.graph)]
-    devices += instrument.devices if instrument else []
     devices += [node.args[0] for node in calls(gm.graph, PASSED)]
     # AOTInductor's calls share nothing, and backward's indices follow forward's checks.
     may_follow = not (aot_mode or is_backward)
@@ -63,23 +61,15 @@ def _new_state(
     inherits = {TRITON} if device and not aot_mode else set()
     if may_follow and not config.cpp_wrapper:
         inherits |= {CPP} & protected_kinds()
-    return State(graph, device, instrument, inherits)
-
-
-def call_function(original: Function, graph: GraphLowering, *args: object, **kwargs: object) -> Any:
-    """This returns before Inductor decides whether to keep the result in memory."""
-    result = original(graph, *args, **kwargs)
-    instrument = (state := state_of(graph)) and state.instrument
-    return instrument.result(graph.current_node, result) if instrument else result
+    return State(graph, device, inherits)
 
 
 def run_node(original: Function, graph: GraphLowering, node: Node) -> Any:
     if (state := state_of(graph)) is None:
         return original(graph, node)
-    protector, instrument = protector_of(graph), state.instrument
+    protector = protector_of(graph)
     with _lowering_of(graph, node):
         changed = protector.harmless_operands(node)
-        changed |= instrument.operands(node, graph.env) if instrument else {}
     operands = {operand: graph.env[operand] for operand in changed}
     start, code = len(graph.operations), state.next_code
     graph.env.update(changed)
@@ -89,8 +79,6 @@ def run_node(original: Function, graph: GraphLowering, node: Node) -> Any:
         return result
     operations = [op for op in graph.operations[start:] if not isinstance(op, ORDERING)]
     with _lowering_of(graph, node):
-        if instrument:  # Inputs and constants do not go through `call_function`.
-            result = instrument.result(node, result)
         protector.protect(node, operations, code)
         for operation in operations:
             if runs_subgraph(node, operation) and _runs_checks(node):

@@ -9,13 +9,12 @@ import sympy
 import torch
 from torch._inductor.codegen.common import CSEProxy, CSEVariable
 from torch._inductor.codegen.triton import TritonKernel
-from torch._inductor.ops_handler import OpCounterCSE
 from torch._inductor.virtualized import V
 
 from .._install.patches import Function
 from .._ir.conditions import HALF
 from . import emit_cpp, emit_triton
-from .buffers import FLAG, Check, FlagSetter, Gate, Report, is_kind
+from .buffers import Check, Gate, Report
 from .state import state_of
 
 
@@ -25,7 +24,6 @@ class _Emitted:
 
     values: list[CSEVariable] = field(default_factory=list)
     """The values to show that have been stored ahead of a check's condition."""
-    flags: set[tuple[str, str]] = field(default_factory=set)
 
 
 def _language(kernel: object) -> Any:
@@ -54,7 +52,7 @@ def store(
     state = state_of(V.graph)
     kernel: Any = proxy.kernel
     node = state and V.graph.name_to_buffer.get(name)
-    if isinstance(node, (Check, FlagSetter)):
+    if isinstance(node, Check):
         # Inductor takes a node with no store to be in another kernel. It would then write what the
         # node reads to memory, perhaps over a result that has reused that memory.
         kernel.store_buffer_names.add(name)
@@ -67,8 +65,6 @@ def store(
             state.part(_Emitted, kernel).values = []
             code = _argument(kernel, node.code)
             _language(kernel).check(kernel, index, node.element(index), value, values, code)
-    elif isinstance(node, FlagSetter):
-        pass
     elif state and isinstance(node, Report):
         emit_triton.report(kernel, node, state)
     elif state and name in state.masked_writes:
@@ -76,30 +72,6 @@ def store(
             original(proxy, name, index, value, mode)
     else:
         original(proxy, name, index, value, mode)
-
-
-def set_flag(original: Function, proxy: CSEProxy, value: CSEVariable, message: str) -> None:
-    state, kernel = state_of(V.graph), proxy.kernel
-    if state is None or not message.startswith(FLAG):
-        return original(proxy, value, message)
-    # A value that is computed anew for each of its readers brings its flag each time.
-    if (message, str(value)) not in (done := state.part(_Emitted, kernel).flags):
-        done.add((message, str(value)))
-        _, kind, number = message.split()
-        word = f"({_argument(kernel, 2 * (state.layout.flags + int(number)) + 1)} >> 1)"
-        # The handlers around the proxy may answer with a variable that they define only later.
-        with V.set_ops_handler(proxy):
-            _language(kernel).set_flag(kernel, is_kind(value, kind).value, word)
-    return None
-
-
-def count_op(
-    original: Function, counter: OpCounterCSE, name: str, args: Any, kwargs: object
-) -> Any:
-    """Counted as ops, flags would have Inductor keep more values in memory."""
-    if name == "device_assert_async" and args[1].startswith(FLAG):
-        return None
-    return original(counter, name, args, kwargs)
 
 
 def to_dtype(

@@ -70,10 +70,9 @@ def check(
     stores = "".join(
         f"words[{layout.VALUES + slot}] = {_word(value)}; " for slot, value in enumerate(values)
     )
-    _when(
+    _unless(
         kernel,
         ok,
-        False,
         f"auto* words = {_record(kernel, 'std::atomic<int64_t>')}; "
         f"int64_t key = int64_t({code}) << {layout.INDEX_BITS} "
         f"| ({layout.LAST_INDEX} - {cexpr_index(kernel.rename_indexing(element))}); "
@@ -81,10 +80,6 @@ def check(
         f"if (key > words[{layout.FAILURE}]) {{ words[{layout.FAILURE}] = key; {stores}}} "
         f"words[{layout.LOCK}] = 0; }}",
     )
-
-
-def set_flag(kernel: CppKernel, seen: CppCSEVariable, word: str) -> None:
-    _when(kernel, seen, True, f"{_record(kernel, 'int64_t')}[{word}] = 1;", once=True)
 
 
 def _in_lane(value: Any) -> str:
@@ -102,24 +97,21 @@ def _word(value: Any) -> str:
     return f"static_cast<int64_t>({_in_lane(value)})"
 
 
-def _when(kernel: Any, flag: CppCSEVariable, value: bool, action: str, once: bool = False) -> None:
-    """Run the action for each lane in which the flag has the value, or `once` for them all.
+def _unless(kernel: Any, ok: CppCSEVariable, action: str) -> None:
+    """Run the action for each lane that is not ok.
 
     One branch serves all of a loop body's checks. It need only be taken whenever one of them has
     something to do, so it tests less than they do: lanes that hold garbage are left in.
     """
     lanes = kernel.num_elems if isinstance(kernel, CppVecKernel) else 1
     mask = kernel._load_mask
-    if once and flag.is_vec and mask is None and lanes == kernel.tiling_factor:
-        code = f"if (!{flag}.all_zero()) {action}"
-    else:
-        holds = [*([_in_lane(mask)] if mask else []), f"{'' if value else '!'}{_in_lane(flag)}"]
-        loop = f"for (int64_t lane = 0; lane < {cexpr_index(lanes)}; ++lane)"
-        code = f'_Pragma("GCC unroll 1") {loop} if ({" && ".join(holds)}) {{ {action} }}'
+    holds = [*([_in_lane(mask)] if mask else []), f"!{_in_lane(ok)}"]
+    loop = f"for (int64_t lane = 0; lane < {cexpr_index(lanes)}; ++lane)"
+    code = f'_Pragma("GCC unroll 1") {loop} if ({" && ".join(holds)}) {{ {action} }}'
     is_scoped = kernel.compute is kernel.loads  # Inside the lambda of a masked load.
     lines = kernel.compute if is_scoped else kernel.stores
     branch = current().part(_Branch, lines)
-    branch.add(kernel, flag, value, code)
+    branch.add(kernel, ok, code)
     lines._lines = [line for line in lines._lines if line is not branch.line]
     lines.writeline(branch.text(kernel))
     branch.line = lines._lines[-1]
@@ -138,18 +130,17 @@ class _Branch:
     finite: list[str] = field(default_factory=list)
     """Vectors that are added up and tested once: one instruction each, where a mask takes four."""
 
-    def add(self, kernel: CppVecKernel, flag: CppCSEVariable, value: bool, code: str) -> None:
+    def add(self, kernel: CppVecKernel, ok: CppCSEVariable, code: str) -> None:
         self.body.append(code)
-        pattern = current().part(_Pattern, flag)
-        subject, test = pattern.subject, pattern.test
-        if not flag.is_vec:
-            self.tests.append(f"{'' if value else '!'}{flag}")
-        elif (test, value) in (("nan", True), ("not nan", False)):
-            self.not_nan.append(subject)
-        elif (test, value) == ("finite", False):
-            self.finite.append(subject)
+        pattern = current().part(_Pattern, ok)
+        if not ok.is_vec:
+            self.tests.append(f"!{ok}")
+        elif pattern.test == "not nan":
+            self.not_nan.append(pattern.subject)
+        elif pattern.test == "finite":
+            self.finite.append(pattern.subject)
         else:
-            self.masks.append(f"{'~' if value else ''}{kernel._get_mask_cast(flag, torch.float)}")
+            self.masks.append(str(kernel._get_mask_cast(ok, torch.float)))
 
     def text(self, kernel: CppVecKernel) -> str:
         masks, tests, start = list(self.masks), list(self.tests), ""

@@ -14,7 +14,6 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.select_algorithm import TritonTemplateKernel
 from torch._inductor.utils import triton_type
 from torch._inductor.virtualized import V
-from torch.utils._ordered_set import OrderedSet
 
 from .._install.patches import Function
 from .._ir.message import ascii_text
@@ -116,16 +115,6 @@ def check(
         kernel.outside_loop_vars.update([ok, *values])
 
 
-def set_flag(kernel: TritonKernel, seen: TritonCSEVariable, word: str) -> None:
-    masks = OrderedSet(seen.mask_vars)
-    kernel.filter_masks(masks)
-    masks.update([kernel._load_mask] if kernel._load_mask else [])
-    flags = " & ".join([f"({seen} != 0)", *sorted(map(str, masks)), "tl.full([1], True, tl.int1)"])
-    kernel.compute.writeline(
-        f"checks.flag({_record(kernel)} + {word}, {flags}, {_may_use_ptx(kernel)})"
-    )
-
-
 def passed(kernel: TritonKernel, code: str) -> TritonCSEVariable:
     ones = ["1"] * kernel.triton_tensor_ndim()
     line = f"tl.broadcast_to(checks.passed({_record(kernel)}, {code}), [{', '.join(ones)}])"
@@ -150,11 +139,8 @@ def rounded(kernel: TritonKernel, x: TritonCSEVariable, dtype: torch.dtype) -> T
 
 def report(kernel: TritonKernel, node: Report, state: State) -> None:
     state.part(_Kernel, kernel).traps = True
-    flags = f"{state.layout.flags}, {state.layout.flag_count}"
     lines = kernel.stores
-    lines.writeline(
-        f"trap = checks.report({_record(kernel)}, {node.code}, {node.ends_call}, {flags})"
-    )
+    lines.writeline(f"trap = checks.report({_record(kernel)}, {node.code}, {node.ends_call})")
     for number in range(layout.number(node.since), layout.number(node.code)):
         text = ascii_text(state.sites[number])
         lines.writeline(f'tl.device_assert(trap != {layout.code(number)}, "{text}")')

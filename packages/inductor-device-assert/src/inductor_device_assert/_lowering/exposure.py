@@ -8,7 +8,9 @@ status. What stays exposed, such as a custom op that writes, makes the host wait
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import torch
@@ -25,10 +27,12 @@ from .._ir import hazards
 from .._ir.fx import all_nodes, graphs
 from .._runtime import threads
 from .._runtime.deferred_block import open_blocks
-from .._runtime.exposed import wait_first
+from .._runtime.exposed import wait_after, wait_first
+from . import client
 from .partition import BACKWARD_INDEXES
-from .state import CPP, TRITON, generator, protected_kinds, state_of
+from .state import CPP, TRITON, generator, protected_kinds, state_of, written_after_the_graph
 
+_REPLACED = "<replaced for a block>"
 _EXPOSURE = "assert_exposure"
 """On a `CompiledFxGraph`, which caches pickle: so it holds only builtin types."""
 
@@ -59,6 +63,7 @@ def note_exposure(
     **kwargs: object,
 ) -> None:
     original(compiled, call, graph, gm, *args, **kwargs)
+    client.current.get().after_lowering(compiled, gm)
     state, nodes = state_of(graph), all_nodes(gm)
     if state is None:
         inputs = [graph.graph_inputs.get(name) for name in graph.mutated_inputs]
@@ -74,12 +79,15 @@ def note_exposure(
     if state is None or state.device is None:
         curable |= {TRITON} & set(map(generator, written))
     is_exposed = writes or bool(indexing) or any(map(hazards.is_opaque_hazard, nodes))
-    vars(compiled)[_EXPOSURE] = is_exposed, writes, curable & {CPP, TRITON}
+    later = () if graph.is_backward else written_after_the_graph()
+    vars(compiled)[_EXPOSURE] = is_exposed, writes, curable & {CPP, TRITON}, later
 
 
 def protect_exposed(compiled: CompiledFxGraph) -> None:
     """This is called for a graph from a cache too."""
-    is_exposed, writes, curable = vars(compiled).get(_EXPOSURE, (False, False, set()))
+    is_exposed, writes, curable, later = vars(compiled).get(_EXPOSURE, (False, False, set(), ()))
+    if later and compiled.current_callable is not None:
+        compiled.current_callable = wait_after(compiled.current_callable, later)
     if is_exposed and compiled.current_callable is not None:
         written = tuple(compiled.mutated_input_idxs)
         compiled.current_callable = wait_first(compiled.current_callable, writes, written)
@@ -88,26 +96,60 @@ def protect_exposed(compiled: CompiledFxGraph) -> None:
 
 
 def add_guard(original: Function, builder: GuardBuilder, guard: Guard) -> None:
-    """Saved guards stay stock's, so that they load without the package."""
     original(builder, guard)
     context = CompileContext.try_get()
-    missing = _curable.get(context, set()) - protected_kinds() if context else set()
-    if missing and not builder.save_guards:
-        test = partial(_may_run, missing, weakref.ref(builder.guard_manager))
-        reason = ["not inside inductor_device_assert.deferred()"]
-        builder.get_global_guard_manager().add_lambda_guard(test, reason, guard.user_stack)
+    if missing := _curable.get(context, set()) - protected_kinds() if context else set():
+        is_stale = partial(_is_stale, missing, weakref.ref(builder.f_code))
+        guard_on(builder, guard, is_stale, "not inside a deferred() block")
+    if not _in_backward() and any(map(_is_replaced, _entries(builder.f_code))):
+        is_too_new = partial(_is_too_new, torch.autograd._get_sequence_nr())
+        guard_on(builder, guard, is_too_new, "not recomputing a checkpoint from before this code")
 
 
-def _may_run(missing: set[str], guards: Any, scope: object) -> bool:
-    if not open_blocks or missing.isdisjoint(protected_kinds()) or not _may_compile():
-        return True
-    # The new code serves outside a block too. Dynamo counts towards its limit on recompiles only
-    # the entries whose objects are the frame's, so give this one an object that no frame has.
-    guards().id_matched_objs["<deferred>"] = weakref.ref(_may_run)
-    return False
-
-
-def _may_compile() -> bool:
-    """A checkpoint must recompute in backward with the code that ran in forward."""
+def _is_stale(missing: set[str], code: Any) -> bool:
+    if not open_blocks or missing.isdisjoint(protected_kinds()):
+        return False
+    # At its limit, Dynamo would run the frame in eager.
+    has_room = sum(not _is_replaced(entry) for entry in _entries(code())) < config.recompile_limit
     is_allowed = eval_frame._stance.stance == "default" and not config.error_on_recompile
-    return is_allowed and torch._C._current_graph_task_id() < 0 and not threads.may_be_capturing()
+    return has_room and is_allowed and may_compile_here()
+
+
+def _is_too_new(compiled_at: int) -> bool:
+    """A checkpoint must recompute with the code that ran in forward, which saves other tensors."""
+    node = torch._C._current_autograd_node()
+    return node is not None and node._sequence_nr() < compiled_at
+
+
+def _entries(code: CodeType) -> list[Any]:
+    return eval_frame._debug_get_cache_entry_list(code)
+
+
+def _is_replaced(entry: Any) -> bool:
+    return _REPLACED in entry.guard_manager.id_matched_objs
+
+
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+def may_compile_here() -> bool:
+    return not (_in_backward() or threads.may_be_capturing())
+
+
+def guard_on(
+    builder: GuardBuilder, guard: Guard, is_stale: Callable[[], bool], reason: str
+) -> None:
+    """Saved guards stay stock's, so that they load without the package."""
+    guards = weakref.ref(builder.guard_manager)
+
+    def passes(scope: object) -> bool:
+        if not is_stale():
+            return True
+        # Dynamo counts towards its limit on recompiles only the entries whose objects are the
+        # frame's. The user did not ask for this one, so give it an object that no frame has.
+        guards().id_matched_objs[_REPLACED] = weakref.ref(guard_on)  # type: ignore[union-attr]
+        return False
+
+    if not builder.save_guards:
+        builder.get_global_guard_manager().add_lambda_guard(passes, [reason], guard.user_stack)

@@ -16,7 +16,7 @@ from .._ir.encoding import encode
 from .._ir.hazards import acts_on_the_world
 from .._ir.message import compiled_text
 from .._runtime import layout
-from . import aot_code
+from . import aot_code, client
 from .aot_code import DEVICE_RECORD
 from .state import State, current
 
@@ -179,15 +179,16 @@ def module_footer(state: State) -> list[str]:
     # With `autotune_at_compile_time` off, Inductor tunes a C++ wrapper's kernels by first
     # running a Python wrapper.
     rehearsal = config.cpp_wrapper and not V.graph.cpp_wrapper
+    is_automatic = any(site.automatic for site in state.sites)
     lines = [
         "from ctypes import addressof",
         "from inductor_device_assert import _runtime as assert_runtime",
-        *(state.instrument.module_lines() if state.instrument else ["diagnosis = None"]),
+        client.current.get().call_finder if is_automatic else "find_call = None",
         "device_asserts = assert_runtime.Graph([",
         *(f'    "{encode(site)}",' for site in state.sites),
-        f"], diagnosis, device={device and str(device)!r}, {rehearsal=})",
+        f"], find_call, device={device and str(device)!r}, {rehearsal=})",
         f"new_cpu_record = device_asserts.cpu_record{'_in_block' * state.reads_cpu_record}",
     ]
-    if device or state.layout.flag_count or state.tests_on_host or V.graph.cpp_wrapper:
+    if device or state.tests_on_host or V.graph.cpp_wrapper:
         lines.append("call = device_asserts.guard(call)")
     return lines

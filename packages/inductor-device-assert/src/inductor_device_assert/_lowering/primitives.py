@@ -12,7 +12,7 @@ from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V, ops
 
 from .._ir.conditions import HALF, overflow_threshold
-from .buffers import elementwise, is_kind
+from .buffers import elementwise
 from .protect import protector_of
 
 Lowering = TypeVar("Lowering", bound=Callable[..., object])
@@ -48,7 +48,8 @@ def realized(x: ir.TensorBox) -> ir.TensorBox:
 
 @primitive
 def is_nan(x: ir.TensorBox) -> ir.TensorBox:
-    return elementwise(x, torch.bool, lambda v: is_kind(v, "nan"))
+    """torch 2.11 to 2.16 compile `isnan` to a loop over the lanes of a vector."""
+    return elementwise(x, torch.bool, lambda v: ops.ne(v, v))
 
 
 @primitive

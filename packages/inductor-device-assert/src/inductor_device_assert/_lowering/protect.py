@@ -26,7 +26,7 @@ from .._ir.fx import bodies
 from .._ir.message import ascii_text
 from .._ir.site import Site
 from .._runtime.wrapper_calls import TEST_ON_HOST
-from .buffers import Check, FlagSetter, Gate, elementwise
+from .buffers import Check, Gate, elementwise
 from .state import CPP, TRITON, State, state_of
 from .timeline import CPU, Timeline
 
@@ -43,29 +43,17 @@ class Protector:
         self._graph = graph
         self._timeline = Timeline(graph, state)
         self._flags: dict[tuple[torch.device, int], list[Any]] = {}
-        self._flag_setters: dict[str | None, list[FlagSetter]] = {}
         self._from_data = hazards.data_dependent(graph.graph)
 
     def add_check(
-        self,
-        site: Site,
-        device: torch.device,
-        ok: ir.TensorBox,
-        shown: list[Any],
-        reads_flags: bool = False,
+        self, site: Site, device: torch.device, ok: ir.TensorBox, shown: list[Any]
     ) -> None:
         code, record = self.state.next_code, self.state.record_on(device)
         assert record is not None
         check = Check.create(device, ok.get_size(), ok.make_loader(), code)
         check.shown = shown
-        setters = self._flag_setters.pop(record, []) if reads_flags else []
-        self._timeline.add_checks(record, [check, *setters])
+        self._timeline.add_check(record, check)
         self.state.sites.append(site)
-
-    def add_flag_setter(self, node: FlagSetter) -> None:
-        self._flag_setters.setdefault(self.state.record_on(node.get_device_or_error()), []).append(
-            node
-        )
 
     def add_unfused_check(self, site: Site, condition: ir.TensorBox) -> None:
         """The host tests it. With no Python, ATen's op throws its text, or on a GPU traps."""
@@ -99,6 +87,8 @@ class Protector:
             if timeline.started or is_inherited or record in timeline.used:
                 passed = self.passed(device)
                 replacements[operand] = _unless(x, value, lambda v, load=passed: load([]))
+                if any(bodies(node)):  # `flex_attention`'s mods can read only what is in memory.
+                    replacements[operand].realize()
             is_cpu_gated = record == CPP and CPP in timeline.used and not self._graph.cpp_wrapper
             if not (is_inherited or is_cpu_gated or record in self.state.inherits):
                 self.state.ungated_on.add(device)

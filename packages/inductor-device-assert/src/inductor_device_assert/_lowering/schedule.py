@@ -14,10 +14,8 @@ from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
 
 from .._install.patches import Function
-from .buffers import ORDERING, Check, FlagSetter, Gate, RecordWriter, Report
+from .buffers import ORDERING, Check, Gate, RecordWriter, Report
 from .state import State, state_of
-
-_READERS = (Check, FlagSetter)
 
 
 def has_side_effects(original: Function, node: BaseSchedulerNode) -> bool:
@@ -32,16 +30,10 @@ def _is_only(node: BaseSchedulerNode, kind: type | tuple[type, ...]) -> bool:
     return all(isinstance(part.node, kind) for part in node.get_nodes())
 
 
-def _sets_flag(node: BaseSchedulerNode) -> bool:
-    body = getattr(node, "_body", None)
-    return body is not None and body.has_op("device_assert_async")
-
-
 def _uses_record(node: BaseSchedulerNode) -> bool:
     state = state_of(V.graph)
     return state is not None and (
         _holds(node, RecordWriter)
-        or any(_sets_flag(part) for part in node.get_nodes())
         or not state.masked_writes.keys().isdisjoint(node.get_buffer_names())
         or any(isinstance(V.graph.name_to_buffer.get(d.name), Gate) for d in node.read_writes.reads)
     )
@@ -65,7 +57,7 @@ def _may_share_kernel(first: BaseSchedulerNode, second: BaseSchedulerNode) -> bo
         return False
     if first.is_foreach() or second.is_foreach():
         # Tuning reruns these in place, and doesn't know to give them a scratch record.
-        return not (_holds(first, _READERS) or _holds(second, _READERS))
+        return not (_holds(first, Check) or _holds(second, Check))
     are_reductions = first.is_reduction() and second.is_reduction()
     if are_reductions and first.is_split_scan() != second.is_split_scan():
         return False  # torch 2.11 and 2.12 refuse this only in their log, and then crash.
@@ -97,7 +89,7 @@ def worth_fusing(
     shared: int,
 ) -> bool:
     """Inductor overlooks shared reads if the loops are split differently, as around a view."""
-    if not shared and state_of(V.graph) and any(_is_only(n, _READERS) for n in (first, second)):
+    if not shared and state_of(V.graph) and any(_is_only(n, Check) for n in (first, second)):
         common = _accesses(first) & _accesses(second)
         shared = sum(access.numbytes_hint() for access in common)
     return original(scheduler, first, second, shared)
@@ -115,9 +107,7 @@ def decide_inplace_update(original: Function, node: BaseSchedulerNode) -> None:
         earlier = takewhile(
             lambda other: other is not node, node.scheduler.get_fused_node(node).get_nodes()
         )
-        node.ancestors = ancestors | OrderedSet(
-            n.get_name() for n in earlier if _holds(n, _READERS)
-        )
+        node.ancestors = ancestors | OrderedSet(n.get_name() for n in earlier if _holds(n, Check))
     original(node)
     node.ancestors = ancestors
 

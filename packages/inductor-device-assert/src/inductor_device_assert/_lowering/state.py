@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar, cast
 
 import torch
+from torch._guards import TracingContext
 from torch._inductor import config
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
@@ -15,7 +16,6 @@ from torch.fx import Node
 from .._ir.site import Site
 from .._runtime.deferred_block import current_block
 from .._runtime.layout import MAX_CHECKS, Layout, code
-from .client import Instrument
 
 CPP, TRITON = "cpp", "triton"
 
@@ -28,7 +28,6 @@ class State:
     """The outermost graph."""
     device: torch.device | None
     """Where Triton kernels keep their record."""
-    instrument: Instrument | None
     inherits: set[str]
     """The records that know of earlier calls' failures, and so count from the graph's start."""
     sites: list[Site] = field(default_factory=list)
@@ -58,7 +57,7 @@ class State:
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.sites, self.instrument.flag_count if self.instrument else 0)
+        return Layout(self.sites)
 
     @property
     def next_code(self) -> int:
@@ -93,10 +92,16 @@ def triton_device(devices: Iterable[torch.device]) -> torch.device | None:
 
 
 def protected_kinds() -> set[str]:
-    """The kinds of kernel that may run after a failure here. A CPU goes on only with a group."""
+    """The kinds of kernel that may run after a failure here. Most blocks raise at once on a CPU."""
     if (block := current_block()) is None:
         return set()
-    return {TRITON} if block.group is None else {TRITON, CPP}
+    return {TRITON, CPP} if block.holds else {TRITON}
+
+
+def written_after_the_graph() -> tuple[int, ...]:
+    """The inputs whose writes autograd has to see. AOTAutograd makes those in eager."""
+    metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
+    return tuple(metadata.mutated_inp_runtime_indices) if metadata else ()
 
 
 def generator(device: torch.device) -> str | None:

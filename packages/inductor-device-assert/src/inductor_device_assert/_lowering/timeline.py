@@ -44,7 +44,7 @@ class Timeline:
     def started(self) -> bool:
         return bool(self.unraised or self.last_step)
 
-    def add_checks(self, record: str, checks: Iterable[ir.Buffer]) -> None:
+    def add_check(self, record: str, check: ir.Buffer) -> None:
         # The CPU and the GPU each record only their own first failure. Settle the other's first.
         if record == TRITON:
             self.stop([CPP], self._state.next_code)
@@ -52,7 +52,7 @@ class Timeline:
         else:
             self.report(self._state.next_code)
         self.used.add(record)
-        self.unraised.setdefault(record, []).extend(check.get_name() for check in checks)
+        self.unraised.setdefault(record, []).append(check.get_name())
 
     def add_step(self, operation: ir.Operation, after: Iterable[str] = ()) -> None:
         self.run_after(operation, after)

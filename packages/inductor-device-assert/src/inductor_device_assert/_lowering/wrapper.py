@@ -15,7 +15,7 @@ from torch._inductor.virtualized import V
 
 from .._install.patches import Function
 from .._runtime.wrapper_calls import TEST_ON_HOST
-from . import aot_code, host_code
+from . import aot_code, client, host_code
 from .buffers import Report
 from .exposure import protect_exposed
 from .host_code import DEVICE_RECORD
@@ -98,3 +98,4 @@ def post_compile(
     if asserts and compiled.cudagraph_info and not is_guarded:
         compiled.current_callable = asserts.guard(compiled.current_callable)
     protect_exposed(compiled)
+    client.current.get().loaded(compiled)

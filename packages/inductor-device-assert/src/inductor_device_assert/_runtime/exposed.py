@@ -9,6 +9,8 @@ import functools
 from collections.abc import Collection
 from typing import Any
 
+import torch
+
 from .._install.patches import Function
 from . import threads
 from .deferred_block import current_block, open_blocks
@@ -30,9 +32,31 @@ def wait_first(call: Function, writes: bool, written: Collection[int]) -> Functi
                 capture.add_unprotected(_WHAT, writes)
         elif open_blocks and (block := current_block()):
             block.settle(args[at] for at in written)
+            results = call(args)
+            block.undo_writes()  # Code that follows, such as DDP's, may hand them to other ranks.
+            return results
         return call(args)
 
     return after_the_checks
+
+
+def wait_after(call: Function, written: Collection[int]) -> Function:
+    """For a graph whose caller goes on to write to the inputs at these positions."""
+
+    @functools.wraps(call)
+    def before_the_writes(args: list[Any]) -> Any:
+        if not (open_blocks or open_captures):
+            return call(args)
+        inputs = [x for at, x in enumerate(args) if at in written and torch.is_tensor(x)]
+        results = call(args)
+        if threads.may_be_capturing():
+            if capture := current_capture():
+                capture.add_unprotected("a write to a tensor that takes part in autograd", True)
+        elif block := current_block():
+            block.settle(inputs)
+        return results
+
+    return before_the_writes
 
 
 @threads.untraced

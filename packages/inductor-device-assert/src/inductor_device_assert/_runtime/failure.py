@@ -5,8 +5,8 @@ from __future__ import annotations
 import builtins
 import linecache
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import torch
 
@@ -20,14 +20,35 @@ Explain = Callable[[int], BaseException | None]
 _UNCLAIMED = "_unclaimed_failure"
 
 
+class Call(Protocol):
+    """A call with automatic checks, which can be run again to find the cause of a failure."""
+
+    may_overflow: bool
+    """Whether a `GradScaler` deals with its bad results. It then waits inside a block too."""
+
+    def holds(self, failure: Failure) -> bool:
+        """Take over the failure of a call that has all its outputs, if the caller may go on."""
+
+    def error(self, failure: Failure) -> BaseException: ...
+
+
 @dataclass(frozen=True)
 class Failure:
     site: Site
     index: tuple[int, ...] | None = None
     values: dict[str, Any] | None = None
+    explain: Explain | None = None
+    """Given if the failed frame has returned."""
+    call: Call | None = None
+
+    def is_held(self) -> bool:
+        return self.call is not None and self.call.holds(self)
 
     def error(self, explain: Explain | None = None) -> BaseException:
         """Without `explain`, the error is marked so that the failed frame can `claim` it."""
+        if self.call is not None and self.site.automatic:
+            return self.call.error(replace(self, call=None))
+        explain = explain or self.explain
         site = self.site
         error = explain(site.number) if explain and site.number is not None else None
         if error is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,21 +13,21 @@ import torch
 from .._ir.encoding import decode
 from . import optimizers, threads
 from .deferred_block import Block, current_block, open_blocks
-from .failure import Explain
-from .layout import FAILURE, LATCH, Diagnosis, Layout
+from .failure import Call, Explain
+from .layout import FAILURE, LATCH, Layout
 from .ring import Ring, Rings
 from .status import take_status
 from .user_graphs import current_capture
 
-Call = Callable[[list[Any]], Any]
+Entry = Callable[[list[Any]], Any]
 
 
 class _Running:
     """A call in progress."""
 
-    __slots__ = ("error", "graph", "is_checked", "marks", "parameters", "record", "reports", "ring")
+    __slots__ = ("call", "error", "graph", "is_checked", "marks", "record", "reports", "ring")
     graph: Graph
-    parameters: dict[int, torch.Tensor] | None
+    call: Call | None
     ring: Ring | None
     """None on the CPU, and while the user captures the call."""
     record: torch.Tensor
@@ -50,16 +51,19 @@ this_thread = _Thread()
 class Graph:
     """The checks of one generated module.
 
+    `find_call` gives the call in progress, if there are automatic checks.
     `device` is where its Triton kernels keep their record. A `rehearsal` is a run that Inductor
     makes on invented inputs to tune the kernels; it raises nothing.
     """
 
     def __init__(
-        self, sites: Sequence[str], diagnosis: Diagnosis | None, device: str | None, rehearsal: bool
+        self,
+        sites: Sequence[str],
+        find_call: Callable[[], Call | None] | None,
+        device: str | None,
+        rehearsal: bool,
     ) -> None:
-        self.layout = Layout(
-            list(map(decode, sites)), diagnosis.flag_count if diagnosis else 0, diagnosis
-        )
+        self.layout = Layout(list(map(decode, sites)))
         self.cpu_record = ctypes.c_int64 * self.layout.size
         self.rings = None if device is None else Rings(self.layout, torch.device(device))
         self.rehearsal = rehearsal
@@ -67,11 +71,10 @@ class Graph:
         self.marks_after_call = False
         """Whether the host's wait ends with the whole call, and not at an event inside it."""
         self._has_checks = bool(sites)
-        self._parameters = diagnosis.inputs if diagnosis else set()
-        self._hold = diagnosis.hold if diagnosis else lambda error: False
+        self._find_call = find_call
         self._remembers = self.layout.needs_call
-        if device is not None:
-            optimizers.watch()  # It may be captured into a CUDA graph, with an optimizer step.
+        # Later, Dynamo might have to compile an optimizer again where it can't, as in a capture.
+        optimizers.watch()
 
     def cpu_record_in_block(self) -> Any:
         """A record that starts as failed if the call goes on after an earlier one's failure."""
@@ -84,47 +87,47 @@ class Graph:
         """Raise for a CPU's record. `written` are the inputs that the call has yet to write."""
         if self.rehearsal:
             return
-        running, block = this_thread.running, current_block()
+        block = current_block()
         if block is not None and self.rings is None:
             block.settle()  # An earlier call may have failed on a GPU.
-        goes_on = block is not None and block.group is not None and may_go_on
-        if block is not None and goes_on and block.has_failed:
+        if not (block and block.holds and may_go_on):
+            block = None
+        if block and block.has_failed:
             return block.hold(None, written)
-        is_running = running is not None and running.graph is self
-        failure = self.layout.read(words, running.parameters if is_running else None)
-        if block is not None and goes_on:
-            block.hold(failure.error(this_thread.explain), written)
-        elif not self._hold(error := failure.error()):
-            try:
-                raise error
-            finally:
-                del error  # Its traceback holds this frame, and so the call's tensors.
-        return None
+        failure = replace(self.layout.read(words), call=self._find_call and self._find_call())
+        if failure.is_held():
+            return None
+        if block is None:
+            raise failure.error()
+        # A second run waits until the group raises. A message is built from what is here now.
+        error = None if failure.site.automatic else failure.error(this_thread.explain)
+        return block.hold(error or failure, written)
 
-    def guard(self, call: Call) -> Call:
+    def guard(self, entry: Entry) -> Entry:
         """Wrap the module's entry point so that a failure comes out as eager's error."""
-        thread, rings, positions = this_thread, self.rings, self._parameters
+        thread, rings, find_call = this_thread, self.rings, self._find_call
 
         def guarded(args: list[Any]) -> Any:
             outer = thread.running
             if outer is not None and outer.graph is self:
-                return call(args)  # CUDA graphs put a second guard around the first.
+                return entry(args)  # CUDA graphs put a second guard around the first.
             running = thread.running = _Running()
             running.graph, running.ring, running.error = self, None, None
-            running.parameters = {at: args[at] for at in positions} if positions else None
+            call = running.call = find_call() if find_call else None
             try:
                 if rings is None:
-                    return call(args)
+                    return entry(args)
                 stream = rings.current_stream()
                 if stream and threads.capturing():
-                    return self._run_in_capture(running, call, args, rings)
-                if open_blocks and not self.rehearsal and (block := current_block()) is not None:
-                    return self._run_ahead(running, call, args, rings, stream, block)
+                    return self._run_in_capture(running, entry, args, rings)
+                may_run_ahead = not (self.rehearsal or (call and call.may_overflow))
+                if open_blocks and may_run_ahead and (block := current_block()) is not None:
+                    return self._run_ahead(running, entry, args, rings, stream, block)
                 if self.waits:
-                    return self._run_and_wait(running, call, args, rings, stream)
+                    return self._run_and_wait(running, entry, args, rings, stream)
                 ring = running.ring = rings.get(None, stream)
                 running.record, running.reports, running.marks = ring.records[0], True, False
-                return call(args)
+                return entry(args)
             except RuntimeError:
                 if replacement := running.error:
                     raise replacement from replacement.__cause__
@@ -135,18 +138,20 @@ class Graph:
         guarded.device_asserts = self  # type: ignore[attr-defined]
         return guarded
 
-    def _run_in_capture(self, running: _Running, call: Call, args: list[Any], rings: Rings) -> Any:
+    def _run_in_capture(
+        self, running: _Running, entry: Entry, args: list[Any], rings: Rings
+    ) -> Any:
         capture = current_capture()
-        record = capture.record(rings, this_thread.explain, running.parameters) if capture else None
+        record = capture.record(rings, this_thread.explain, running.call) if capture else None
         if record is None:
             record = torch.zeros(self.layout.size, dtype=torch.int64, device=rings.device)
         running.record, running.reports = record, True
-        return call(args)
+        return entry(args)
 
     def _run_ahead(
         self,
         running: _Running,
-        call: Call,
+        entry: Entry,
         args: list[Any],
         rings: Rings,
         stream: int,
@@ -159,50 +164,53 @@ class Graph:
         turn = ring.turn = (ring.turn + 1) % len(ring.records)
         running.record, running.reports, running.marks = ring.records[turn], not turn, ring.marks
         if not self._has_checks:
-            return call(args)
+            return entry(args)
         status.rings[ring], running.is_checked = status.streams[stream], False
         if self._remembers:
-            ring.remember(this_thread.explain, running.parameters)
+            ring.remember(this_thread.explain, running.call)
         try:
-            outputs = call(args)
+            outputs = entry(args)
         except BaseException as raised:
-            error = None if block.group else block.take_error(cut_short=_unchecked(running))
+            ring.cut_short()
+            status.must_be_read = True
+            error = None if block.holds else block.take_error(cut_short=_unchecked(running))
             if error is None or not isinstance(raised, Exception):
                 raise
         else:
             if running.marks and self.marks_after_call:
                 ring.checked.record(ring.stream)
             status.rings[ring] = ring.checked if running.marks else status.streams[stream]
-            if not status.posted.value or block.group or (error := block.take_error()) is None:
+            if not status.posted.value or block.holds or (error := block.take_error()) is None:
                 return outputs
             del outputs  # CUDA graphs would take outputs held by the traceback for live ones.
         raise error
 
     def _run_and_wait(
-        self, running: _Running, call: Call, args: list[Any], rings: Rings, stream: int
+        self, running: _Running, entry: Entry, args: list[Any], rings: Rings, stream: int
     ) -> Any:
         status = take_status(rings.device, stream)
         ring = running.ring = rings.get(status, stream)
-        running.record, running.reports = ring.records[0], len(ring.records) == 1
+        running.record, running.reports = ring.records[0], rings.pinned is not None
         running.marks, running.is_checked = True, False
         status.rings[ring], status.streams[stream] = None, ring.stream
-        if self._remembers:
-            ring.remember(None, running.parameters)
         try:
-            outputs = call(args)
+            outputs = entry(args)
+            if self._remembers and running.reports:  # The report counts this call.
+                ring.remember(None, None)
             (ring.stream if self.marks_after_call else ring.checked).synchronize()
         except BaseException as raised:
-            error = status.take_error(_unchecked(running))
-            if error is None or not isinstance(raised, Exception):
+            status.must_be_read = True
+            failure = status.take_failure(_unchecked(running))
+            if failure is None or not isinstance(raised, Exception):
                 raise
         else:
-            error = status.take_error() if status.posted.value else None
-            if error is None or self.rehearsal or self._hold(error):
+            failure = status.take_failure() if status.posted.value else None
+            if failure is None or self.rehearsal or replace(failure, call=running.call).is_held():
                 return outputs
             del outputs
         finally:
             status.release(is_still_read=True)
-        raise error
+        raise replace(failure, call=running.call).error()
 
 
 def _unchecked(running: _Running) -> torch.Tensor | None:

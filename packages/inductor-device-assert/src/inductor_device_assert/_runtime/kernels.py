@@ -46,11 +46,6 @@ def _if_any(pack: int, action: str) -> str:
 
 
 @triton.constexpr_function
-def _flag_ptx(pack: int) -> str:
-    return _if_any(pack, f"@p st.global.u64 [${2 * pack}], 1;")
-
-
-@triton.constexpr_function
 def _claim_ptx(record: str) -> str:
     """`_claim`, which leaves if the status is another call's."""
     status = f"[shared+{8 * layout.STATUS}]"
@@ -101,19 +96,6 @@ def _as_word(value: tl.tensor) -> tl.tensor:
     if value.dtype.is_floating():
         value = value.to(tl.float64).to(tl.int64, bitcast=True)
     return value.to(tl.int64)
-
-
-@triton.jit
-def flag(word: tl.tensor, flags: tl.tensor, PTX: tl.constexpr) -> None:
-    """Set the word if any flag is true."""
-    if PTX:
-        PACK: tl.constexpr = _pack(flags.numel, tl.extra.cuda.num_threads())
-        operands = [flags.to(tl.int32), word.to(tl.int64)]
-        tl.inline_asm_elementwise(
-            _flag_ptx(PACK), _constraints("r", 1, PACK), operands, tl.int32, False, PACK
-        )
-    else:
-        tl.store(word + tl.zeros(flags.shape, tl.int32), 1, mask=tl.where(flags, 1, 0) != 0)
 
 
 @triton.jit
@@ -200,24 +182,13 @@ def passed(record: tl.tensor, code: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def report(
-    record: tl.tensor,
-    code: tl.constexpr,
-    ENDS_CALL: tl.constexpr,
-    FLAGS: tl.constexpr,
-    COUNT: tl.constexpr,
-) -> tl.tensor:
+def report(record: tl.tensor, code: tl.constexpr, ENDS_CALL: tl.constexpr) -> tl.tensor:
     """With no mailbox, return the code of a failed check before `code`, to trap on."""
     shared, failed = _shared(record), tl.load(record) >> INDEX_BITS
     if ENDS_CALL:
         status = tl.load(shared + STATUS)
         is_new = (status != 0) & (status >> RING_SHIFT == tl.load(record + TOKEN) >> RING_SHIFT)
         counter, calls = tl.load(record + COUNTER), tl.load(record + CALLS) + 1
-        for start in range(0, COUNT, 128):
-            at = start + tl.arange(0, 128)
-            flags = tl.load(record + FLAGS + at, mask=at < COUNT)
-            tl.store(record + FLAGS + COUNT + at, flags, mask=at < tl.where(is_new, COUNT, 0))
-            tl.store(record + FLAGS + at, 0, mask=at < COUNT)
         tl.debug_barrier()  # Every thread has read the words that are about to change.
         if is_new:
             tl.store(shared + STATUS, status | LATCH)

@@ -3,7 +3,7 @@
 A failed check raises the FAILURE word to its own key, with an atomic max. A key is the check's code
 followed by the element's index, and both fall in order, so the word ends up naming the first
 element of the first check whatever order the kernels ran in. The thread that raised it last writes
-the element's VALUES, under the LOCK. After those come any flags.
+the element's VALUES, under the LOCK.
 
 On a GPU, records share a STATUS word, at the address in SHARED. Before all of the above, a failing
 thread swaps its record's TOKEN into it, and sets the word of host memory that MAILBOX points to.
@@ -18,9 +18,9 @@ the CALLS that pass, and copies the count to the host memory that COUNTER points
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -66,56 +66,26 @@ def last_key(code: int) -> int:
     return code << INDEX_BITS | LAST_INDEX
 
 
-class Diagnosis(Protocol):
-    """Explains the failures of checks that a client of the lowering has added."""
-
-    flag_count: int
-    inputs: set[int]
-    """The positions of the graph's inputs that it may look at."""
-    hold: Callable[[BaseException], bool]
-    """Takes over the error of a call that has all its outputs, if the caller may go on."""
-
-    def failure(
-        self, number: int, flags: Sequence[int], inputs: Mapping[int, torch.Tensor] | None
-    ) -> Failure | None:
-        """None if the check with this number is not one of the client's."""
-
-
 @dataclass
 class Layout:
     """The record of one graph."""
 
     sites: Sequence[Site]
-    flag_count: int
-    diagnosis: Diagnosis | None = None
 
     @property
-    def flags(self) -> int:
-        """The first flag. A GPU keeps a second copy after the last, as they were at the failure."""
+    def size(self) -> int:
         return VALUES + max(
             (len(s.values) + (s.shape or ()).count(None) for s in self.sites), default=0
         )
 
     @property
-    def size(self) -> int:
-        return self.flags + 2 * self.flag_count
-
-    @property
     def needs_call(self) -> bool:
         """Whether an error depends on the call. If so, the device counts the calls that pass."""
-        return bool(self.flag_count) or any(site.is_outline for site in self.sites)
+        return any(site.is_outline or site.automatic for site in self.sites)
 
-    def read(
-        self,
-        words: Sequence[int],
-        inputs: Mapping[int, torch.Tensor] | None = None,
-        flags: Sequence[int] | None = None,
-    ) -> Failure:
+    def read(self, words: Sequence[int]) -> Failure:
         key = words[FAILURE]
-        at, flags = number(key >> INDEX_BITS), words[self.flags :] if flags is None else flags
-        if self.diagnosis and (failure := self.diagnosis.failure(at, flags, inputs)):
-            return failure
-        site = self.sites[at]
+        site = self.sites[number(key >> INDEX_BITS)]
         recorded = iter(words[VALUES:])
         values = {name: _value(next(recorded), dtype) for name, dtype in site.values.items()}
         if site.shape is None:

@@ -6,12 +6,12 @@ other optimizer waits for the last check, though not for the rest of backward.
 
 from __future__ import annotations
 
-import itertools
+import functools
+import inspect
 import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import optim
@@ -22,13 +22,10 @@ from torch.optim.optimizer import (
 )
 
 from . import ranks, threads
-from .deferred_block import Block, current_block, open_blocks
+from .deferred_block import Block, current_block, open_blocks, open_groups
 from .user_graphs import current_capture
 
 _FUSABLE = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
-
-_states_before: WeakKeyDictionary[optim.Optimizer, int] = WeakKeyDictionary()
-"""For an optimizer that is stepping inside a block, how many parameters had state."""
 
 
 @threads.untraced
@@ -47,45 +44,59 @@ def _after_step(optimizer: Any, *_: object) -> None:
         _finish(optimizer)
 
 
-def _runs_hooks(optimizer: Any) -> bool:
-    """Dynamo traces this, and breaks the graph at the hooks, as torch's optimizers do anyway.
+for _hook in (_before_step, _after_step):
+    threads.never_compiled_alone(_hook)
 
-    Outside a block, they matter only to a fused optimizer that may be captured into a CUDA graph.
-    """
+
+def _runs_hooks(optimizer: Any) -> bool:
+    """Dynamo may trace this. It breaks the graph at the hooks, as torch's optimizers do anyway."""
     if not torch.compiler.is_dynamo_compiling():
         return True
-    is_fused = type(optimizer) in _FUSABLE and optimizer.defaults.get("fused")
-    return bool(is_fused or len(open_blocks)) and _should_break()
+    if _is_torchs(optimizer):
+        return _may_break()
+    # A whole graph skips its own writes. It can't hear from other ranks, so that is an error.
+    return bool(len(open_blocks)) and (_may_break() or bool(len(open_groups)))
 
 
-def _should_break() -> bool:
-    """A whole graph skips its own writes. It can't hear from other ranks, so that is an error."""
+def _is_torchs(optimizer: Any) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
+def _may_break() -> bool:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    tx, block = InstructionTranslator.current_tx(), current_block()
-    return not (tx.one_graph or tx.error_on_graph_break) or bool(block and block.group)
+    tx = InstructionTranslator.current_tx()
+    return not (tx.one_graph or tx.error_on_graph_break)
 
 
 # This is `torch.compiler.assume_constant_result`, without its import of Dynamo.
-vars(_should_break)["_dynamo_marked_constant"] = True
+vars(_may_break)["_dynamo_marked_constant"] = True
 
 
 @threads.untraced
 def _start(optimizer: Any, args: Any, kwargs: Any) -> Any:
     _restore_found_inf(optimizer)  # A step that raises does not reach the second hook.
-    if current_block() is None and current_capture() is None:
+    if (block := current_block()) is None and current_capture() is None:
         return None
-    _states_before[optimizer] = len(optimizer.state)
-    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    if block:
+        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        block.stateless[id(optimizer)] = [w for w in weights if not optimizer.state.get(w)]
+    is_positional = len(args) > 1 and _parameters(optimizer.__class__)[1:2] == ["closure"]
+    closure = args[1] if is_positional else kwargs.get("closure")
     # torch's optimizers change nothing before they call a closure.
-    if not callable(closure) or not type(optimizer).__module__.startswith("torch.optim."):
+    if not callable(closure) or not (_is_torchs(optimizer) or (block and block.listener)):
         _protect(optimizer)
     if not callable(closure):
         return None
     protected = partial(_then_protect, optimizer, closure)
-    if "closure" in kwargs:
-        return args, {**kwargs, "closure": protected}
-    return (args[0], protected, *args[2:]), kwargs
+    if is_positional:
+        return (args[0], protected, *args[2:]), kwargs
+    return args, {**kwargs, "closure": protected}
+
+
+@functools.cache
+def _parameters(kind: Any) -> list[str]:
+    return list(inspect.signature(kind.step).parameters)
 
 
 def _then_protect(optimizer: Any, closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -97,9 +108,13 @@ def _then_protect(optimizer: Any, closure: Callable[..., Any], *args: Any, **kwa
 @threads.untraced
 def _protect(optimizer: Any) -> None:
     try:
-        _skip_or_wait(optimizer)
+        if (block := current_block()) and block.listener and not threads.may_be_capturing():
+            block.listener.end_step(optimizer, partial(_skip_or_wait, optimizer))
+        else:
+            _skip_or_wait(optimizer)
     except BaseException:
         _reset_scaler(optimizer)
+        _finish(optimizer)
         raise
 
 
@@ -113,26 +128,34 @@ def _reset_scaler(optimizer: Any) -> None:
                 vars(optimizer).pop(name, None)
 
 
-def _skip_or_wait(optimizer: Any) -> None:
+def _skip_or_wait(optimizer: Any) -> torch.Tensor | None:
+    """Returns the flag by which the device will skip the step, if the host has not waited."""
     block, device = current_block(), _fused_device(optimizer)
     if threads.may_be_capturing():
         if capture := current_capture():
+            capture.has_optimizer = True
             if device is None:
                 capture.add_unprotected("an optimizer that is not fused", writes=True)
             elif (found_inf := capture.found_inf()) is not None:
                 _set_found_inf(optimizer, found_inf)
     elif block is None:
-        return
-    elif device is not None and (block.group is None or ranks.agrees_on(block.group, device)):
+        pass
+    elif device is not None and (block.group is None or _agrees_on(block, device)):
         status = block.status_for(device, threads.current_stream(device))
         block.raise_if_posted(status)
         if block.group is not None:
             block.agree_on_device(status)
         _set_found_inf(optimizer, status.found_inf)
-    elif block.group is None:
-        block.settle()
-    elif error := block.take_error():
-        raise error
+        return status.found_inf
+    else:
+        block.raise_if_failed()
+    return None
+
+
+def _agrees_on(block: Block, device: torch.device) -> bool:
+    """To go on after a failure, the ranks must all hear of it before the next step."""
+    goes_on = block.listener is not None and block.listener.goes_on
+    return block.group is not None and not goes_on and ranks.agrees_on(block.group, device)
 
 
 def _fused_device(optimizer: Any) -> torch.device | None:
@@ -163,9 +186,12 @@ def _restore_found_inf(optimizer: Any) -> None:
 @threads.untraced
 def _finish(optimizer: Any) -> None:
     _restore_found_inf(optimizer)
-    before, block = _states_before.pop(optimizer, None), current_block()
-    if block and before is not None and len(optimizer.state) > before:
-        _drop_if_skipped(block, optimizer, list(itertools.islice(optimizer.state, before, None)))
+    if (block := current_block()) is None:
+        return
+    if block.listener:
+        block.listener.after_step()
+    if new := [w for w in block.stateless.pop(id(optimizer), ()) if optimizer.state.get(w)]:
+        _drop_if_skipped(block, optimizer, new)
 
 
 def _drop_if_skipped(block: Block, optimizer: Any, weights: list[torch.Tensor]) -> None:

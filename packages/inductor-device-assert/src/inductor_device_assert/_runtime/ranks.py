@@ -31,10 +31,13 @@ def agree(
     if "cpu" not in _backends(group):
         device = group.bound_device_id or used or torch.accelerator.current_accelerator()
     rank, nobody = dist.get_rank(), dist.get_world_size()
-    lowest = torch.tensor(nobody if error is None else rank, device=device)
+    # A NaN reaches every rank's gradients, but only one rank can find where it began.
+    own = rank if error is None or vars(error).pop("has_cause", True) else nobody + rank
+    lowest = torch.tensor(2 * nobody if error is None else own, device=device)
     dist.all_reduce(lowest, dist.ReduceOp.MIN, group)
-    if (source := int(lowest)) == nobody:
+    if (source := int(lowest)) == 2 * nobody:
         return None
+    source %= nobody
     message = [_portable(error) if error is not None and rank == source else None]
     dist.broadcast_object_list(message, source, group, device)
     return error if rank == source else message[0]
@@ -49,6 +52,6 @@ def _portable(error: BaseException) -> BaseException:
     except Exception:
         pass
     plain = DeviceAssertionError(str(error))
-    shared = ("filename", "lineno", "module", "annotation", "index", "rank", "__notes__")
+    shared = ("filename", "lineno", "module", "annotation", "index", "rank", "step", "__notes__")
     vars(plain).update((name, vars(error)[name]) for name in shared if name in vars(error))
     return plain

@@ -10,14 +10,15 @@ import ctypes
 import itertools
 import weakref
 from collections import deque
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
 import torch
 
 from . import threads
-from .failure import Explain, Failure
-from .layout import CALLS, COUNTER, FAILURE, RING_LENGTH, SHARED, TOKEN, Layout, token
+from .failure import Call, Explain, Failure
+from .layout import CALLS, COUNTER, FAILURE, RING_LENGTH, SHARED, STATUS, TOKEN, Layout, token
 
 _numbers = itertools.count(1)
 
@@ -26,6 +27,7 @@ class Status(Protocol):
     """All that a ring needs of a `status.Status`."""
 
     address: int
+    words: torch.Tensor
 
 
 class Ring:
@@ -52,7 +54,7 @@ class Ring:
         )
         self._passed = ctypes.c_int64.from_address(self._counter.data_ptr())
         self._launched = 0
-        self._calls: deque[tuple[int, Explain | None, Any]] = deque()
+        self._calls: deque[tuple[int, Explain | None, Call | None]] = deque()
 
     def _allocate(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
         layout = self.layout
@@ -73,29 +75,32 @@ class Ring:
         self._words.record_stream(torch.cuda.current_stream(self._words.device))
         self._words[:, SHARED].fill_(status.address if status else 0)
 
-    def remember(self, explain: Explain | None, inputs: object) -> None:
+    def remember(self, explain: Explain | None, call: Call | None) -> None:
         """Keep what would explain a call's failure, until the device says that it passed."""
         calls, passed = self._calls, self._passed.value
         while calls and calls[0][0] < passed:
             calls.popleft()
-        calls.append((self._launched, explain, inputs))
+        calls.append((self._launched, explain, call))
         self._launched += 1
+
+    def cut_short(self) -> None:
+        """The last call raised before its report, so the device will not count it."""
+        if self._calls and self._calls[-1][0] == self._launched - 1:
+            self._launched -= 1
 
     def forget(self) -> None:
         self._calls.clear()
 
-    def read(self, slot: int) -> tuple[Failure, Explain | None]:
+    def read(self, slot: int) -> Failure:
         """The failure in one of the records, once the device is idle."""
-        calls = (call[1:] for call in self._calls if call[0] == self._passed.value)
-        explain, inputs = next(calls, (None, None))
-        contents = self._words[slot].tolist()
-        flags = contents[self.layout.flags + self.layout.flag_count :]
-        return self.layout.read(contents, inputs, flags), explain
+        calls = (call[1:] for call in reversed(self._calls) if call[0] == self._passed.value)
+        explain, call = next(calls, (None, None))
+        return replace(self.layout.read(self._words[slot].tolist()), explain=explain, call=call)
 
     def clear(self) -> None:
         self._words[:, FAILURE].zero_()
+        self._words[:, STATUS].zero_()
         self._words[:, CALLS].zero_()
-        self._words[:, self.layout.flags :].zero_()
         self._passed.value = self._launched = 0
         self.forget()
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from . import threads
+from .failure import Failure
 from .layout import LATCH, MAILBOX, STATUS, owner
 from .ring import Ring
 
@@ -48,8 +49,8 @@ class Status:
         with torch.inference_mode(False):
             self.found_inf = self.words.view(torch.float32)[2 * STATUS]
         """The low half of the word, which is 1.0 after a failure."""
-        self.is_set_by_others = False
-        """Whether the host or another rank may have set the word, which the mailbox won't show."""
+        self.must_be_read = False
+        """Whether there may be more to clear than the mailbox shows, as for another rank."""
         self.streams: dict[int, Any] = {}
         """Those on which the holder has launched kernels that use the word."""
         self.rings: dict[Ring, Any] = {}
@@ -75,7 +76,7 @@ class Status:
 
     def set(self) -> None:
         """Act as after a failure, for one that happened elsewhere."""
-        self.is_set_by_others = True
+        self.must_be_read = True
         self.add_stream(threads.current_stream(self.device))
         self.found_inf.fill_(1)
 
@@ -83,14 +84,14 @@ class Status:
         for stream in self.streams.values():
             stream.synchronize()
 
-    def take_error(self, cut_short: torch.Tensor | None = None) -> BaseException | None:
-        """Wait for the streams, clear the word, and return its failure's error.
+    def take_failure(self, cut_short: torch.Tensor | None = None) -> Failure | None:
+        """Wait for the streams, clear the word, and return its failure.
 
         `cut_short` is the record of a call that raised before the end of its checks. What is in it
         does not count, as a check may be scheduled before an op that it follows in the program.
         """
         self.synchronize()
-        if not (self.posted.value or self.is_set_by_others or cut_short is not None):
+        if not (self.posted.value or self.must_be_read):
             return None
         word = int(self.words[STATUS])
         number, slot = owner(word)
@@ -99,14 +100,14 @@ class Status:
         if ring and not word & LATCH and ring.records[slot % len(ring.records)] is cut_short:
             found = None
         self._clear()
-        return found[0].error(found[1]) if found else None
+        return found
 
     def _clear(self) -> None:
         for ring in self.rings:
             ring.clear()
         self.words[STATUS].zero_()
         threads.stream_object(self.device).synchronize()
-        self.posted.value, self.is_set_by_others = 0, False
+        self.posted.value, self.must_be_read = 0, False
 
     def release(self, is_still_read: bool = False) -> None:
         """A status goes back to its stream's pool, so that its next holder's kernels come later."""

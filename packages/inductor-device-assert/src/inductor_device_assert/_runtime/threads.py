@@ -20,9 +20,14 @@ _streams: dict[tuple[torch.device, int], Any] = {}
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def never_compiled_alone(function: Callable[..., Any]) -> None:
+    """Dynamo compiles no frame of the function or below it, but still inlines it."""
+    eval_frame.set_code_exec_strategy(function.__code__, _NEVER_COMPILED)
+
+
 def untraced(function: Function) -> Function:
     """`torch.compiler.disable`, with no wrapper to slow each call and no import of Dynamo."""
-    eval_frame.set_code_exec_strategy(function.__code__, _NEVER_COMPILED)
+    never_compiled_alone(function)
     vars(function)["_torchdynamo_disable"] = True
     return function
 

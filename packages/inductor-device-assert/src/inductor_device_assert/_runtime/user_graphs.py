@@ -15,8 +15,8 @@ import torch
 from .._install.patches import Function
 from . import threads
 from .deferred_block import Block, current_block
-from .failure import Explain
-from .layout import FAILURE
+from .failure import Call, Explain
+from .layout import FAILURE, STATUS
 from .ring import Ring, Rings, in_use
 
 _CAPTURE = "device_asserts"
@@ -27,23 +27,27 @@ class Capture:
 
     def __init__(self) -> None:
         self.rings: dict[Rings, Ring] = {}
-        self.calls: list[tuple[Ring, Explain | None, object]] = []
+        self.calls: list[tuple[Ring, Explain | None, Call | None]] = []
         """Those whose errors depend on the call."""
         self.trapping: set[Ring] = set()
         """Those that are never bound, as a write that can't be skipped follows their checks."""
         self.waits_first = False
         """Whether it holds work that an earlier failure in the block would not stop."""
         self.has_optimizer = False
+        self.has_checked_step = False
+        """Whether a fused optimizer follows a check."""
         self.warning: str | None = None
 
-    def record(self, rings: Rings, explain: Explain | None, inputs: object) -> torch.Tensor | None:
+    def record(
+        self, rings: Rings, explain: Explain | None, call: Call | None
+    ) -> torch.Tensor | None:
         """The record for a call. There is none for a graph that has never run."""
         if rings not in self.rings:
             if rings.spare is None:
                 return None
             self.rings[rings], rings.spare = rings.spare, None
         if rings.layout.needs_call:
-            self.calls.append((self.rings[rings], explain, inputs))
+            self.calls.append((self.rings[rings], explain, call))
         return self.rings[rings].records[0]
 
     @property
@@ -54,15 +58,20 @@ class Capture:
         """The next work can't be skipped or made harmless on the device."""
         self.waits_first = True
         if self.checked:
-            self.warning = f"a failure may still end the CUDA context: after a check, it has {what}"
+            self.warning = (
+                f"a failure may end the CUDA context, since a check is followed by {what}"
+            )
         if writes:
             self.trapping.update(self.checked)
 
     def found_inf(self) -> torch.Tensor | None:
-        """For a fused optimizer: computes, on each replay, whether a check in here has failed."""
-        self.has_optimizer = True
-        keys = [ring.records[0][FAILURE] for ring in self.checked]
-        return torch.stack(keys).any().float() if keys else None
+        """For a fused optimizer: computes, on each replay, whether anything has failed so far."""
+        if not (records := [ring.records[0] for ring in self.checked]):
+            self.waits_first = True
+            return None
+        self.has_checked_step = True
+        words = [records[0][STATUS], *(record[FAILURE] for record in records)]
+        return torch.stack(words).any().float()
 
     def before_replay(self, block: Block | None) -> None:
         if block is None:
@@ -70,14 +79,14 @@ class Capture:
                 if ring.status is not None:
                     ring.bind(None)
             return
-        if self.has_optimizer and block.group is not None and not self.trapping:
+        if self.has_checked_step and block.group is not None and not self.trapping:
             self.add_unprotected("an optimizer step that the other ranks can't stop", writes=True)
         if self.warning:
-            warnings.warn(
-                f"deferred() can't protect this CUDA graph, and {self.warning}", stacklevel=4
-            )
+            warnings.warn(f"deferred() can't protect this CUDA graph: {self.warning}", stacklevel=4)
             self.warning = None
-        if self.waits_first or (self.has_optimizer and self._follows_other_checks(block)):
+        if self.has_optimizer and self.waits_first:
+            block.raise_if_failed()
+        elif self.waits_first:
             block.settle()
         for rings, ring in self.rings.items():
             stream = rings.current_stream()
@@ -86,13 +95,12 @@ class Capture:
             if ring.status is not (wanted := None if ring in self.trapping else status):
                 ring.bind(wanted)
             status.rings[ring] = status.streams[stream] if rings.layout.sites else None
-        for ring, explain, inputs in self.calls:
+        # ATen can't follow an address, so `found_inf` reads a copy, in a word that is not in use.
+        if self.has_checked_step and (bound := (first := self.checked[0]).status) is not None:
+            first.records[0][STATUS].copy_(bound.words[STATUS])
+        for ring, explain, call in self.calls:
             if ring.status is not None:
-                ring.remember(explain, inputs)
-
-    def _follows_other_checks(self, block: Block) -> bool:
-        waiting = (r for s in block.statuses.values() for r, end in s.rings.items() if end)
-        return not set(self.rings.values()).issuperset(waiting)
+                ring.remember(explain, call)
 
 
 open_captures: dict[int, Capture] = {}

@@ -103,7 +103,7 @@ def wait(code: int, writes: int, *written: torch.Tensor) -> None:
         return
     threads.stream_object(status.device).synchronize()
     if status.posted.value and not _is_later(status, running.record, code):
-        if (block := current_block()) is None or block.group is None:
+        if (block := current_block()) is None or not block.holds:
             running.is_checked = True
             raise RuntimeError("a device assert failed")  # The guard replaces this.
         block.hold(None, written)

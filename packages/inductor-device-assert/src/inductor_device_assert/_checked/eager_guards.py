@@ -1,0 +1,107 @@
+"""Inside `checked()`, test the indices and probabilities of eager ops, in torch's dispatcher.
+
+A guard comes before autograd, so backward uses the harmless index too. Other ops pay nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .._install.patches import Patches
+from .._ir.place import Place
+from .._ir.site import Site
+from .._runtime import threads
+from .._runtime.failure import Failure
+from . import modules, rules, watcher
+from .calls import this_thread
+from .cause import Cause, Index
+from .diagnosis import diagnose, error_for
+from .range_check import require
+
+
+def _guarded_ops() -> Iterator[OpOverload]:
+    for name in sorted({*rules.INDEXING, *rules.PROBABILITIES}):
+        for packet in filter(None, (getattr(torch.ops.aten, n, None) for n in (name, f"{name}_"))):
+            for op in (getattr(packet, overload) for overload in packet.overloads()):
+                is_atens = torch._C._dispatch_has_kernel(op.name())
+                has_out = any(argument.is_out for argument in op._schema.arguments)
+                if is_atens and not has_out and not op._can_decompose():
+                    yield op
+
+
+def install(patches: Patches) -> None:
+    library = torch.library.Library("aten", "IMPL")
+    patches.on_undo(library._destroy)
+    for op in _guarded_ops():
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            original = torch.library.get_kernel(op, key).call_boxed
+            library.impl(op, partial(_guard, op, original), key, with_keyset=True)
+        library.impl(op, partial(_in_inference_mode, op), "BackendSelect", with_keyset=True)
+
+
+@threads.untraced
+def _in_inference_mode(op: OpOverload, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    """That skips autograd's keys. This key comes later, and is never skipped."""
+    keys = keys.remove(DispatchKey.BackendSelect)
+    if torch.is_inference_mode_enabled():
+        return _guard(op, op.redispatch, keys, *args, **kwargs)
+    return op.redispatch(keys, *args, **kwargs)
+
+
+@threads.untraced
+def _guard(op: OpOverload, original: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    name = rules.family(op)
+    active = watcher.current()
+    kind = "index" if name in rules.INDEXING else "probability"
+    if active is None or kind not in active.selection.checks or not watcher.is_plain_eager():
+        return original(keys, *args, **kwargs)
+    # The CPU's kernels raise by themselves, and so need a look only if they do.
+    if not (keys.has(DispatchKey.CUDA) or op._schema.is_mutable):
+        try:
+            return original(keys, *args, **kwargs)
+        except (IndexError, RuntimeError):
+            if not any(limits.outside().any() for limits in _ranges(op, args, kwargs)):
+                raise
+    is_training = torch.is_grad_enabled() and any(
+        getattr(x, "requires_grad", False) for x in tree_leaves(args)
+    )
+    line, module = modules.users_line(), next(modules.running(), None)
+    harmless = {}
+    if active.covers(module):
+        with active.place_of(is_training):
+            for limits in _ranges(op, args, kwargs):
+                context = name, limits.high, line, module, this_thread.call, active.step
+                harmless[id(limits.tensor)] = require(limits, partial(_error, *context))
+    args, kwargs = tree_map_only(torch.Tensor, lambda x: harmless.get(id(x), x), (args, kwargs))
+    return original(keys, *args, **kwargs)
+
+
+def _ranges(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[rules.Range]:
+    found = rules.ranges(op, args, kwargs)
+    return [r for r in found if type(r.tensor) in (torch.Tensor, torch.nn.Parameter)]
+
+
+def _error(
+    name: str, high: Any, line: Any, module: Any, call: Any, step: Any, index: Index, value: Any
+) -> BaseException:
+    root = call.root if call else step.root
+    place = replace(line or Place(), module=modules.paths(root).get(module) or None)
+    if name in rules.INDEXING:
+        message, values = rules.BAD_INDEX.format(rules.in_users_words(name)), {"index": value}
+        values["size"] = high + 1
+    else:
+        message, values = rules.bad_probability(name), {"value": value}
+    failure = Failure(Site((message,), place, values=dict.fromkeys(values, "")), index, values)
+    found: Cause | str | None = None
+    if value != value and (calls := [call] if call else step.last_calls()):
+        found = diagnose(calls, in_backward=False, counts_infinity=False)
+    error = error_for(failure, found) if isinstance(found, Cause) else failure.error()
+    return step.failed(error, found, call)

@@ -1,0 +1,293 @@
+"""One `checked()` block: its steps, and what it does when one fails."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch._dynamo.eval_frame import skip_code
+from torch.utils._pytree import tree_leaves
+
+from .._ir.site import Site
+from .._runtime import threads
+from .._runtime.deferred_block import Block, OutsideAnyBlock, current_block
+from .._runtime.failure import Failure
+from . import modules
+from .calls import Recording, this_thread
+from .diagnosis import diagnose, error_for
+from .floats import is_inexact, widened
+from .range_check import require
+from .rules import Range
+from .selection import Selection, matches
+from .steps import Step
+
+MAX_FAILURES = 100
+
+
+class Facts(NamedTuple):
+    """About an outermost module."""
+
+    has_parameters: bool
+    buffers: list[tuple[dict[str, Any], str]]
+    obstacle: str | None
+
+
+_facts: weakref.WeakKeyDictionary[nn.Module, Facts] = weakref.WeakKeyDictionary()
+
+
+def facts(module: nn.Module) -> Facts:
+    if (known := _facts.get(module)) is None:
+        weights, inner = list(module.parameters()), list(module.modules())
+        is_shared = any(hasattr(x, "device_mesh") or hasattr(x, "_fsdp_flattened") for x in weights)
+        is_shared |= any(isinstance(m, nn.SyncBatchNorm) for m in inner)
+        buffers = [(m._buffers, name) for m in inner for name in m._buffers]
+        obstacle = "it would need the other ranks" if is_shared else None
+        known = _facts[module] = Facts(bool(weights), buffers, obstacle)
+    return known
+
+
+def is_plain_eager() -> bool:
+    """False in compiled code, a second run, tracing, and backward, whose indices are forward's."""
+    thread = this_thread
+    if thread.graph_call is not None or thread.is_rerunning or torch.compiler.is_compiling():
+        return False
+    is_in_backward = torch._C._current_graph_task_id() >= 0 and not torch.is_grad_enabled()
+    return not (is_in_backward or torch._guards.TracingContext.try_get() or _is_faking())
+
+
+def _is_faking() -> bool:
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
+
+
+class Watcher:
+    """A `_runtime.deferred_block.Listener`."""
+
+    def __init__(
+        self,
+        root: nn.Module | None,
+        selection: Selection,
+        group: Any,
+        on_failure: Callable[[BaseException], object] | None,
+        save_to: Path | None,
+    ) -> None:
+        self.root, self.selection, self._group = root, selection, group
+        self._on_failure, self.goes_on = on_failure, on_failure is not None
+        self._new_step = partial(Step, root=root, save_to=save_to)
+        self.step = self._new_step(0)
+        self.is_stepping = False
+        self._unconfirmed: deque[tuple[Step, torch.Tensor, Any]] = deque()
+        """The steps that a device is to skip if they failed, with a copy of what it will go by."""
+        self._stepped: dict[int, bool] = {}
+        """The optimizers that have ended the last step, and whether it had failed."""
+        self._failures = 0
+
+    def covers(self, module: nn.Module | None) -> bool:
+        if (patterns := self.selection.modules) is None:
+            return True
+        root = self.root or (this_thread.call and this_thread.call.root)
+        path = modules.paths(root).get(module) if module is not None else None
+        return any(matches(pattern, path) for pattern in patterns)
+
+    def place_of(self, needs_gradient: bool) -> AbstractContextManager[Any]:
+        """A call is part of a step, or else it raises by itself."""
+        block = current_block()
+        if this_thread.call is not None or block is None or block.listener is not self:
+            return nullcontext()
+        self.join_world(block)
+        self.confirm(block)
+        in_backward = torch._C._current_graph_task_id() >= 0
+        if needs_gradient or in_backward or self.is_stepping or self.step.has_started:
+            return nullcontext()
+        is_deferred = len(block.outer_groups) > len(_open.get())
+        return nullcontext() if is_deferred or threads.may_be_capturing() else block.suspended()
+
+    def join_world(self, block: Block) -> None:
+        """The default group may be made after the block has begun, and destroyed before it ends."""
+        if self._group is None and len(block.outer_groups) <= len(_open.get()):
+            dist = torch.distributed
+            has_others = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+            block.group = dist.group.WORLD if has_others else None
+
+    def run(self, call: Any, needs_gradient: bool, function: Any, args: Any, kwargs: Any) -> Any:
+        """Make an outermost call."""
+        with self._start(call, needs_gradient):
+            this_thread.call = call
+            try:
+                results = function(*args, **kwargs)
+            finally:
+                this_thread.call = None
+            self._finish(call, needs_gradient, results)
+        return results
+
+    @threads.untraced
+    def _start(self, call: Any, needs_gradient: bool) -> AbstractContextManager[Any]:
+        place = self.place_of(needs_gradient)
+        step = call.step = self.step
+        call.may_overflow = step.is_scaled and not needs_gradient
+        if needs_gradient and not torch._C._current_graph_task_id() >= 0:
+            for x in call.args:
+                if getattr(x, "requires_grad", False) and x.is_leaf:
+                    step.leaves[id(x)] = weakref.ref(x)
+            step.add(call)
+            module = getattr(call, "module", None)
+            if module is not None and module.training and not threads.may_be_capturing():
+                step.keep_buffers(module, facts(module).buffers)
+        return place
+
+    @threads.untraced
+    def _finish(self, call: Any, needs_gradient: bool, results: object) -> None:
+        tested, call.tested = set(map(id, call.tested)), ()
+        if needs_gradient:
+            call.step.returned(call, tree_leaves(results))
+        elif hasattr(call, "module") and "nan" in self.selection.checks:
+            limit = torch.finfo().max if "inf" in self.selection.checks else math.inf
+            for x in tree_leaves(results):
+                if id(x) not in tested and type(x) is torch.Tensor and is_inexact(x) and x.numel():
+                    x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else widened(x)
+                    extremes = torch.stack(x.aminmax()).float()
+                    require(
+                        Range(extremes, -limit, limit, 0.0),
+                        partial(self._result_error, call, call.step),
+                    )
+
+    def _result_error(self, call: Recording, step: Step, *_: object) -> BaseException:
+        found = diagnose([call], False, "inf" in self.selection.checks)
+        error = error_for(Failure(Site(("a result is not finite",), call.place)), found)
+        return step.failed(error, found, call)
+
+    def end_step(self, optimizer: Any, protect: Callable[[], torch.Tensor | None]) -> None:
+        block = current_block()
+        assert block is not None
+        self.join_world(block)
+        self.confirm(block)
+        step, self.is_stepping = self.step, True
+        # One backward pass may serve several optimizers.
+        is_same = self._stepped and not step.has_started and id(optimizer) not in self._stepped
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        if is_same and any(self._stepped.values()):
+            return _skip(weights)
+        if not is_same:
+            self._stepped = {}
+        try:
+            if "nan" in self.selection.checks and not step.is_scaled:
+                step.test_gradients(weights)
+            flag = protect()
+        except Exception as error:
+            if error is not block.agreed or not self.goes_on:
+                raise
+            _skip(weights)
+            self._stepped[id(optimizer)] = True
+            self.report(error)
+        else:
+            self._stepped[id(optimizer)] = False
+            if flag is None:
+                self._failures = 0
+            else:
+                copy, copied = flag.to("cpu", non_blocking=True), torch.cuda.Event()
+                copied.record(threads.stream_object(flag.device))
+                self._unconfirmed.append((step, copy, copied))
+        finally:
+            self.step = self._new_step(step.number + (not is_same))
+        return None
+
+    def after_step(self) -> None:
+        self.is_stepping = False
+
+    def confirm(self, block: Block) -> None:
+        """Let go of the steps that have passed.
+
+        To go on after a failure, the last step must be known before the next one starts: its
+        failure would skip that too. The device has the optimizer's work to do meanwhile.
+        """
+        while self._unconfirmed and not threads.may_be_capturing():
+            _, copy, copied = self._unconfirmed[0]
+            if not copied.query():
+                if not self.goes_on or self.is_stepping:
+                    return
+                copied.synchronize()
+            if not copy.tolist():
+                self._unconfirmed.popleft()
+                self._failures = 0
+            elif not self.goes_on or self.is_stepping:
+                return
+            elif error := block.take_error():
+                self.report(error)
+            else:
+                self._unconfirmed.clear()
+
+    def report(self, error: BaseException) -> None:
+        self._failures += 1
+        if self._on_failure is None:
+            raise error
+        if self._failures >= MAX_FAILURES:
+            error.add_note(f"  {MAX_FAILURES} steps in a row have failed, so training can't go on")
+            raise error
+        with OutsideAnyBlock():
+            self._on_failure(error)
+
+    def test_last_gradients(self) -> None:
+        """Those that no optimizer has been given."""
+        step = self.step
+        if step.calls and "nan" in self.selection.checks and not step.is_scaled:
+            roots = {call.module for call in step.calls if hasattr(call, "module")}
+            weights = [ref() for ref in step.leaves.values()]
+            weights += (weight for root in roots for weight in root.parameters())
+            step.test_gradients(weight for weight in weights if weight is not None)
+
+    def _failed_steps(self) -> list[Step]:
+        """The one that failed, and those that were skipped after it."""
+        skipped = [step for step, copy, _ in self._unconfirmed if copy.tolist()]
+        return [*skipped, self.step]
+
+    def describe(self, error: BaseException) -> None:
+        if vars(error).get("step") is None:
+            self._failed_steps()[0].failed(error, None, None)
+
+    def rewind(self) -> None:
+        for step in reversed(self._failed_steps()):
+            step.restore_buffers()
+        self._unconfirmed.clear()
+
+
+def _skip(weights: list[torch.Tensor]) -> None:
+    """A hook can't stop an optimizer, but one leaves alone a weight that has no gradient."""
+    for weight in weights:
+        weight.grad = None
+
+
+skip_code(Watcher.run.__code__)
+
+open_watchers: list[Watcher] = []
+"""Those of all threads."""
+_open: ContextVar[tuple[Watcher, ...]] = ContextVar("inductor_device_assert.checked", default=())
+of_process: Watcher | None = None
+"""With `INDUCTOR_DEVICE_ASSERT=checked`, the one for the threads that have none."""
+
+
+def current() -> Watcher | None:
+    if not open_watchers or this_thread.is_rerunning:
+        return None
+    if (own := _open.get()) and own[-1] in open_watchers:  # An asyncio task may outlive its own.
+        return own[-1]
+    block: Any = current_block()  # Backward's thread finds forward's block.
+    return (block and block.listener) or of_process
+
+
+def push(watcher: Watcher) -> None:
+    open_watchers.append(watcher)
+    _open.set((*_open.get(), watcher))
+
+
+def pop(watcher: Watcher) -> None:
+    open_watchers.remove(watcher)
+    _open.set(tuple(other for other in _open.get() if other is not watcher))
