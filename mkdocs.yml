@@ -7,7 +7,7 @@ nav:
   - index.md
   - Packages:
       - inductor-device-assert.md
-      - inductor-checked.md
+      - checked.md
       - fx-meta-propagate.md
       - debug-handle-match.md
       - assert-suite.md

@@ -101,7 +101,7 @@ def make_llama(layers, train=False):
         return LlamaForCausalLM(config).bfloat16().requires_grad_(train).train(train)
 
 
-def llama(check, train=False, **options):
+def llama(check, train=False):
     """Checks the output of each layer, and of each projection and norm in it: 41 in all."""
     model = make_llama(4, train)
     for module in model.model.modules():
@@ -112,7 +112,7 @@ def llama(check, train=False, **options):
         return model(ids, labels=ids if train else None, use_cache=False)[0]
 
     ids = torch.randint(model.config.vocab_size, (8, 1024), device="cuda")
-    compiled = partial(compile_alone(forward, **options), ids)
+    compiled = partial(compile_alone(forward), ids)
     if not train:
         return compiled
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
@@ -149,14 +149,6 @@ def llama_decode(check):
     return partial(compile_alone(forward, mode="reduce-overhead"), token)
 
 
-def checked_backend():
-    options = {"backend": "inductor_checked", "options": {"checks": ["nan", "index"]}}
-    steps = {"none": llama(unchecked, train=True), "ours": llama(unchecked, train=True, **options)}
-    for step in [*steps.values()] * 4:
-        step()
-    return steps
-
-
 WORKLOADS = {
     "SwiGLU, 8192 x 8192": swiglu,
     "RMSNorm, 65536 x 4096": rms_norm,
@@ -173,7 +165,6 @@ MAKERS = {name: partial(variants, workload) for name, workload in WORKLOADS.item
         variants, WORKLOADS["8 blocks, one token, CUDA graphs"], if_raise
     ),
     "one token, a cache, `if ...: raise`": partial(variants, decode, if_raise),
-    "Llama training, inductor_checked": checked_backend,
 }
 
 
@@ -206,16 +197,19 @@ def in_a_block_each(step):
     return run
 
 
-def timings(steps, peer):
+def timings(steps, peer, rounds):
     """A row of each table. `deferred` is one block around the loop, and `block each` one a call."""
-    timing = {"finish": torch.cuda.synchronize, "rounds": 20, "seconds": 0.025}
+
+    def finish(name):
+        peer.finish() if peer and name in peer.steps else torch.cuda.synchronize()
+
+    timing = {"finish": finish, "rounds": rounds, "seconds": 0.025}
     ours = steps.pop("ours")
     steps |= {"deferred": ours, "default": ours}
     ahead = steps | {"synchronize": then_synchronize(steps["none"])}
     blocks, bases = {"deferred": deferred}, {}
     if peer:
         ahead |= peer.steps
-        blocks |= dict.fromkeys(peer.steps, peer.until_ready)
         bases = {"checkify": "jax"}
     reading = {variant: then_read(step) for variant, step in steps.items()}
     reading["block each"] = in_a_block_each(reading["default"])
@@ -228,7 +222,11 @@ def prepare(name):
         peer = importlib.import_module("asserts_jax").Workload(JAX[name])
 
     def measure():
-        tables = zip(timings(steps, peer), TABLES.values(), strict=True)
+        tables = zip(
+            timings(steps, peer, 8 if "1024 tokens" in name or "training" in name else 20),
+            TABLES.values(),
+            strict=True,
+        )
         return [row(name, *timing, columns) for timing, columns in tables]
 
     return measure

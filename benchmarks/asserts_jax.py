@@ -1,7 +1,6 @@
 """The first two workloads of asserts_gpu.py in JAX, with and without checkify. It never waits."""
 
 import os
-from contextlib import contextmanager
 
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The GPU is shared with torch.
 
@@ -35,8 +34,8 @@ class Workload:
         compiled = {"jax": jax.jit(function), "checkify": jax.jit(checkify.checkify(checked))}
         self.steps = {name: self._step(call, args) for name, call in compiled.items()}
         for step in self.steps.values():
-            with self.until_ready():
-                step()
+            step()
+            self.finish()
 
     def _step(self, call, args):
         def step():
@@ -44,7 +43,5 @@ class Workload:
 
         return step
 
-    @contextmanager
-    def until_ready(self):
-        yield
+    def finish(self):
         jax.block_until_ready(self._last)

@@ -48,23 +48,23 @@ def variants(workload, form=finite):
     return steps
 
 
-def overheads(steps, *, blocks=None, bases=None, rounds=24, seconds=0.03, finish=lambda: None):
+def overheads(steps, *, blocks=None, bases=None, rounds=24, seconds=0.03, finish=lambda name: None):
     """The first step's time, and each step's median overhead over it in the same round.
 
-    `bases` names, for some steps, another step to compare with.
+    For some steps, `blocks` has a context to run in, and `bases` another step to compare with.
+    `finish` waits for a step's device.
     """
 
     def clock(name, calls):
         step = steps[name]
         with (blocks or {}).get(name, nullcontext)():
             step()  # The first call after another step's finds the caches cold.
-        finish()
-        start = time.perf_counter()
-        with (blocks or {}).get(name, nullcontext)():
+            finish(name)
+            start = time.perf_counter()
             for _ in range(calls):
                 step()
-        finish()
-        return (time.perf_counter() - start) / calls
+            finish(name)
+            return (time.perf_counter() - start) / calls
 
     names = list(steps)
     calls = max(3, round(seconds / clock(names[0], 5)))

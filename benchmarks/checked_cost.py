@@ -29,7 +29,7 @@ MODELS = {
 COLUMNS = ["checked", "gradients", "anomaly", "nan_asserts", "backend", "two waits"]
 
 
-def finish():
+def finish(*_):
     torch.cuda.synchronize() if ON_GPU else None
 
 

@@ -6,6 +6,7 @@ import math
 import subprocess
 import sys
 import weakref
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -196,6 +197,16 @@ def test_other_errors_stay_as_they_are():
     with pytest.raises(IndexError, match="index out of range in self"):
         F.embedding(T([9]), torch.ones(3, 3))
     assert nn.Module._compiled_call_impl is None
+
+
+def test_code_that_is_compiled_after_a_block_gets_its_gradients():
+    w, ids = torch.ones(3, 2, requires_grad=True), T([1])
+    torch.ops.aten.embedding.default._dispatch_cache.clear()  # As in a new process.
+    for block in (checked, nullcontext):
+        torch._dynamo.reset()
+        with block(), torch.compiler.config.patch(force_disable_caches=True):
+            result = torch.compile(lambda: F.embedding(ids, w) + w[ids])()
+            assert torch.autograd.grad(result.sum(), w)[0].tolist() == [[0, 0], [2, 2], [0, 0]]
 
 
 def test_a_call_with_no_gradient_raises_by_itself(device):

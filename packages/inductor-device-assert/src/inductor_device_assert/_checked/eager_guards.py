@@ -39,8 +39,12 @@ def _guarded_ops() -> Iterator[OpOverload]:
 
 def install(patches: Patches) -> None:
     library = torch.library.Library("aten", "IMPL")
+    ops = list(_guarded_ops())
+    # The Python dispatcher, which tracing uses, remembers which keys have a kernel. With one of
+    # ours there after it is gone, an op would be traced with no gradient.
+    patches.on_undo(lambda: [op._dispatch_cache.clear() for op in ops])
     patches.on_undo(library._destroy)
-    for op in _guarded_ops():
+    for op in ops:
         for key in ("AutogradCPU", "AutogradCUDA"):
             original = torch.library.get_kernel(op, key).call_boxed
             library.impl(op, partial(_guard, op, original), key, with_keyset=True)

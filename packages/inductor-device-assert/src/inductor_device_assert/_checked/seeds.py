@@ -6,6 +6,7 @@ element from its op's seed and its position.
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections import deque
 from typing import Any
@@ -55,7 +56,8 @@ def position(device: torch.device) -> object:
     """Tells apart the states that a device's generator passes through."""
     if device.type == "cuda":
         return device, generator(device).get_offset()
-    return bytes(generator(device).get_state().untyped_storage())
+    state = generator(device).get_state()
+    return ctypes.string_at(state.data_ptr(), len(state))
 
 
 class Seeds:

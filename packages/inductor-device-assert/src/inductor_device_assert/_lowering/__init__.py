@@ -20,5 +20,5 @@ emit        C++ and Triton (`emit_cpp`, `emit_triton`) that write to the record
 wrapper     `host_code` that passes the record to the kernels, and raises; `aot_code` with no Python
 exposure    what the graph could still do after another's failure, and how a block deals with that
 
-`client` is how `inductor_checked` adds checks of its own.
+`client` is how `_checked` adds checks of its own.
 """

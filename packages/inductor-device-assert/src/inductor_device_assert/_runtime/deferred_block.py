@@ -80,8 +80,13 @@ class Block:
         return status
 
     def raise_if_posted(self, status: Status) -> None:
-        if status.posted.value and not self.holds and (error := self.take_error()):
-            raise error
+        if status.posted.value and not self.holds:
+            self._raise_any()
+
+    def _raise_any(self) -> None:
+        # A variable would tie this frame, the error and its traceback into a cycle.
+        if (errors := [self.take_error()])[0] is not None:
+            raise errors.pop()  # type: ignore[misc]
 
     def settle(self, written: Iterable[torch.Tensor] = (), but: Status | None = None) -> None:
         """Wait for the checks so far, before code that a failure would not stop on the device."""
@@ -127,8 +132,8 @@ class Block:
             copy, copied = agreements.popleft()
             if not copied.query():
                 copied.synchronize()
-            if copy.tolist() and (error := self.take_error()):
-                raise error
+            if copy.tolist():
+                self._raise_any()
 
     def suspended(self) -> AbstractContextManager[None]:
         """Deal with any earlier failure, and then run a call that waits as it would outside."""
@@ -139,8 +144,8 @@ class Block:
         """Wait for the checks so far. A group's ranks all must."""
         if not self.holds:
             self.settle()
-        elif error := self.take_error():
-            raise error
+        else:
+            self._raise_any()
 
     def take_error(
         self, alone_if_none: bool = False, cut_short: torch.Tensor | None = None
@@ -219,8 +224,11 @@ def leave_block(group: ProcessGroup | None, raised: BaseException | None) -> Non
     if not block.outer_groups:
         for status in block.statuses.values():
             status.release()
-    if error and not interrupted:
-        raise error
+    try:
+        if error is not None and not interrupted:
+            raise error
+    finally:
+        del error
 
 
 class OutsideAnyBlock:

@@ -128,7 +128,8 @@ class Graph:
                 ring = running.ring = rings.get(None, stream)
                 running.record, running.reports, running.marks = ring.records[0], True, False
                 return entry(args)
-            except RuntimeError:
+            except BaseException:
+                args.clear()  # As the call would have. The traceback must not keep them alive.
                 if replacement := running.error:
                     raise replacement from replacement.__cause__
                 raise
@@ -183,7 +184,10 @@ class Graph:
             if not status.posted.value or block.holds or (error := block.take_error()) is None:
                 return outputs
             del outputs  # CUDA graphs would take outputs held by the traceback for live ones.
-        raise error
+        try:
+            raise error
+        finally:
+            del error  # It would tie this frame and the traceback into a cycle.
 
     def _run_and_wait(
         self, running: _Running, entry: Entry, args: list[Any], rings: Rings, stream: int
