@@ -20,7 +20,6 @@ from asserts_timing import (
     overheads,
     row,
     take_turns,
-    unchecked,
     variants,
 )
 from inductor_device_assert import DeviceAssertionError, deferred

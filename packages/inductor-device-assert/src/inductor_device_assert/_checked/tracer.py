@@ -103,7 +103,7 @@ class Tracer(TorchDispatchMode):
         self.names = _Names()
         self.writers: defaultdict[int, list[Op]] = defaultdict(list)
         self.kept: list[Value] = []
-        """The bad values that were chosen from, hidden, or written to tensors from before the run."""
+        """The bad values that were chosen from, hidden, or written to older tensors."""
         self._clock = itertools.count()
         self._outer_task = torch._C._current_graph_task_id()
         self._scalar: Value | None = None
