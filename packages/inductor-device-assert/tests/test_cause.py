@@ -238,16 +238,14 @@ def test_a_layer_that_is_compiled_by_itself(device, block):
 
 
 def test_the_second_run_changes_nothing(device):
-    model = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(), Function(lambda x: (x - 99).log()))
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(), Function(lambda x: (x * 0).sqrt()))
     model, x = model.to(device), torch.randn(8, 4, device=device)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    with pytest.raises(DeviceAssertionError, match="log"), checked():
+    with pytest.raises(DeviceAssertionError, match="the gradient of sqrt"), checked():
         model(x).sum().backward()
-        grads = [weight.grad.clone() for weight in model[0].parameters()]
-        grads[0][0] = model[0].weight.grad[0] = math.nan
+        model[0].bias.grad.fill_(5)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-    got = [weight.grad for weight in model[0].parameters()]
-    torch.testing.assert_close(got, grads, rtol=0, atol=0, equal_nan=True)
+    assert model[0].bias.grad.tolist() == [5] * 4
 
 
 def test_a_nan_that_only_the_compiled_code_makes(device):

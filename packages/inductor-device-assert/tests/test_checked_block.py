@@ -1,11 +1,15 @@
 """`checked()` around whole programs. PYTEST_DONT_REWRITE"""
 
 import copy
+import dataclasses
 import gc
 import math
+import pickle
 import subprocess
 import sys
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 
@@ -115,6 +119,151 @@ def test_one_backward_pass_for_two_optimizers(device):
             optimizer.step()
     assert len(errors) == 1
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_the_second_optimizers_bad_gradient_stops_the_first_too(device):
+    model, errors = nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)]).to(device), []
+    optimizers = [optim.SGD(part.parameters(), 0.1) for part in model]
+    x = torch.ones(2, device=device)
+    with checked(model, on_failure=errors.append):
+        for second in [x, x * math.nan]:
+            before = copy.deepcopy(model.state_dict())
+            (model[0](x) + model[1](second)).sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=False)
+    assert [(e.step, e.module, str(e)) for e in errors] == [(1, "1", "input `input` holds a NaN")]
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+class Average(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, x):
+        self.mean = 0.9 * self.mean + 0.1 * x.detach().mean(0)
+        return super().forward(x - self.mean)
+
+
+def with_a_teacher(parts, x):
+    with torch.no_grad():
+        x = parts[2](x)
+    y = parts[0](x)
+    with torch.no_grad():
+        target = parts[1](x)
+    return y - target
+
+
+USES_OF_BUFFERS = {
+    "assigned anew": lambda parts, x: parts[0](x),
+    "called twice": lambda parts, x: parts[1](x) + parts[1][0](x),
+    "with no gradient": with_a_teacher,
+}
+
+
+@pytest.mark.parametrize("name", USES_OF_BUFFERS)
+def test_buffers_are_put_back(device, name):
+    norms = nn.Sequential(nn.BatchNorm1d(4)), nn.BatchNorm1d(4, affine=False)
+    start, data = nn.ModuleList([Average(), *norms]).to(device), torch.randn(4, 3, 4, device=device)
+    data[2, 0, 0] = math.nan
+
+    def run(data):
+        parts, errors = copy.deepcopy(start), []
+        optimizer = optim.SGD(parts.parameters(), 0.1)
+        with checked(on_failure=errors.append):
+            for x in data:
+                optimizer.zero_grad()
+                USES_OF_BUFFERS[name](parts, x).square().sum().backward()
+                optimizer.step()
+        return len(errors), parts.state_dict()
+
+    (failures, got), (_, want) = run(data), run(data[[0, 1, 3]])
+    assert failures == 1
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+def test_a_failure_does_not_undo_a_checkpoint_that_was_loaded():
+    model = nn.BatchNorm1d(2)
+    with checked():
+        model(torch.randn(3, 2))
+        model.load_state_dict(model.state_dict() | {"running_mean": torch.full((2,), 7.0)})
+        with pytest.raises(DeviceAssertionError), torch.no_grad():
+            model(torch.full((3, 2), math.nan))
+    assert model.running_mean.tolist() == [7, 7]
+
+
+def test_a_loop_with_no_optimizer_is_checked_too(device):
+    model = nn.Linear(2, 2).to(device)
+    with pytest.raises(DeviceAssertionError, match="input `input`"), checked():
+        for value in [1, math.nan, 1]:
+            model(torch.full((2,), value + 0.0, device=device)).sum().backward()
+            model.zero_grad()
+
+
+def with_a_sparse_buffer(model, x):
+    model.register_buffer("edges", torch.eye(3).to_sparse())
+    return model(x)
+
+
+def with_an_argument_that_contains_itself(model, x):
+    options = {}
+    options["all"] = options
+    model.forward = lambda x, options: model[0](x)
+    return model(x, options)
+
+
+HEALTHY = {
+    "TorchScript": lambda model, x: torch.jit.script(model)(x),
+    "jit.trace": lambda model, x: torch.jit.trace(model, x)(x),
+    "vmap": lambda model, x: torch.no_grad()(torch.vmap(model[0]))(x),
+    "batched gradients": partial(torch.autograd.functional.jacobian, vectorize=True),
+    "Module.compile": lambda model, x: (model.compile(), torch.no_grad()(model)(x))[1],
+    "a sparse buffer": with_a_sparse_buffer,
+    "a cycle": with_an_argument_that_contains_itself,
+}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_program_is_unchanged(name):
+    model, x = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), torch.randn(3, 2)
+    want = HEALTHY[name](copy.deepcopy(model), x)
+    with checked():
+        torch.testing.assert_close(HEALTHY[name](model, x), want)
+
+
+def test_a_module_that_compiles_itself_and_returns_a_dataclass():
+    @dataclasses.dataclass
+    class Output:
+        y: torch.Tensor
+
+    model = nn.Sequential(nn.Linear(2, 2))
+    model.register_forward_hook(lambda module, args, y: Output(y))
+    model.compile(backend="eager")
+    error = failure(torch.no_grad()(lambda: model(T([1, math.nan]))))
+    assert (str(error), error.module) == ("input `input` holds a NaN", "0")
+
+
+def test_an_eager_index_error_can_still_be_caught_as_one():
+    with checked(), pytest.raises(IndexError) as raised:
+        torch.ones(3)[T([5])]
+    assert pickle.loads(pickle.dumps(raised.value)).values == {"index": 5, "size": 3}
+
+
+def test_blocks_come_and_go_while_another_thread_indexes():
+    w, done = torch.ones(3, 2, requires_grad=True), threading.Event()
+
+    def index():
+        while not done.is_set():
+            F.embedding(T([1]), w).sum().backward()
+
+    with checked():
+        worker = ThreadPoolExecutor(1).submit(index)
+    for _ in range(100):
+        with checked():
+            pass
+    done.set()
+    worker.result()
 
 
 def test_a_loss_module_is_traced_with_the_model(device):
@@ -268,6 +417,23 @@ def test_a_scaler_may_overflow_but_not_hide_a_nan(device, fused, where):
         run(0.0)
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_one_scaler_for_two_optimizers_may_overflow(device, fused):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)).to(device)
+    optimizers = [optim.Adam(part.parameters(), fused=fused) for part in model]
+    scaler = torch.amp.GradScaler(device, 2.0**24)
+    with checked():
+        for _ in range(12):
+            model.zero_grad()
+            with torch.autocast(device, torch.float16):
+                loss = model(torch.ones(4, device=device)).float().sum()
+            scaler.scale(loss).backward()
+            for optimizer in optimizers:
+                scaler.step(optimizer)
+            scaler.update()
+    assert scaler.get_scale() < 2**16 and optimizers[0].state
+
+
 def test_a_saved_failure_fails_again_in_a_new_process(device, tmp_path):
     model, data, errors = Net().to(device), batches(device, 3), []
     data[0][1][1], data[2][0][3] = math.inf, 77
@@ -332,13 +498,17 @@ def test_the_whole_process_loses_no_failure_at_its_end(device, python):
     script = """
         import sys, torch
 
-        model = torch.nn.Sequential(torch.nn.Linear(2, 2)).to(sys.argv[1])
-        model(torch.tensor([[1, torch.nan]], device=sys.argv[1])).sum().backward()
+        class Norm(torch.nn.Linear):
+            def forward(self, x):
+                return (self.weight * x).square().sum().sqrt()
+
+        model = torch.nn.Sequential(Norm(2, 2)).to(sys.argv[1])
+        model(torch.zeros(2, device=sys.argv[1])).backward()
         print("at the end")
     """
     done = python(script, device, ok=False, INDUCTOR_DEVICE_ASSERT="checked")
     assert done.stdout == "at the end\n"
-    assert "input `input` holds a NaN" in done.stderr and "script.py:5 in 0" in done.stderr
+    assert "the gradient of sqrt" in done.stderr and "script.py:6 in 0" in done.stderr
 
 
 def test_flex_attentions_mods(device):

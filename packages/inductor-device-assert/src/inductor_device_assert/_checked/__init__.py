@@ -18,5 +18,5 @@ diagnosis     runs it under the `tracer`, with Inductor's `seeds`
 cause         follows the bad element back
 saving        writes it all to a folder
 
-`checked()` is a `block`, whose `watcher` follows the `steps` of training.
+`checked()` is a `block`, whose `watcher` follows the `steps` of training and their `buffers`.
 """

@@ -22,8 +22,8 @@ from .selection import CHECKS, DEFAULT, Selection, names, refuse_unknown_modules
 from .watcher import Watcher
 
 _lock = threading.Lock()
-_patches: Patches | None = None
-"""Those that exist only while a block is open."""
+_patches: dict[Any, Patches] = {}
+"""Those that only a block needs, by the module that makes them."""
 
 
 def make(
@@ -53,13 +53,10 @@ def make(
 @threads.untraced
 def enter(new: Watcher, group: Any) -> Any:
     """Returns the listener of an enclosing `checked()`."""
-    global _patches
     optimizers.watch()
     with _lock:
-        if _patches is None:
-            _patches = Patches()
-            eager_guards.install(_patches)
-            module_calls.install(_patches)
+        for module in {eager_guards, module_calls} - _patches.keys():
+            module.install(_patches.setdefault(module, Patches()))
         watcher.push(new)
     enter_block(None)
     block = current_block()
@@ -71,7 +68,6 @@ def enter(new: Watcher, group: Any) -> Any:
 
 @threads.untraced
 def leave(old: Watcher, outer: Any, raised: BaseException | None, is_alone: bool = False) -> None:
-    global _patches
     block = current_block()
     assert block is not None
     error = None
@@ -91,14 +87,16 @@ def leave(old: Watcher, outer: Any, raised: BaseException | None, is_alone: bool
         block.listener, block.group = outer, None
         with _lock:
             watcher.pop(old)
-            if not watcher.open_watchers and _patches is not None:
-                _patches.undo()
-                _patches = None
+            if not watcher.open_watchers:
+                _patches.pop(module_calls).undo()
+                # The dispatcher crashes if a kernel goes while another thread is about to use it.
+                if threading.active_count() == 1:
+                    _patches.pop(eager_guards).undo()
         leave_block(None, raised)
     if error is not None:
         if raised is not None:
             raise error
-        old.report(error)
+        old.report(error, old.step)
 
 
 def check_process() -> None:
@@ -121,9 +119,11 @@ def _at_exit(old: Watcher, process: int) -> None:
 
 
 def _in_forked_child() -> None:
-    """A data loader's worker has no steps, and must not hold an error for one."""
-    watcher.open_watchers.clear()
-    open_blocks.clear()
+    for block in open_blocks.values():
+        block.statuses.clear()
+        block.has_failed = False
+    for each in watcher.open_watchers:
+        each.start_afresh()
 
 
 if hasattr(os, "register_at_fork"):

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._C import _functorch
 
 from .._ir.place import Place
 from .._runtime import threads
@@ -50,6 +51,7 @@ class Recording:
     """The module from which paths start."""
     place = Place()
     """Where the call was made."""
+    may_run_again = True
     _step: Any = None
     tested: Any = ()
     """Results that a graph inside it has tested already."""
@@ -99,9 +101,11 @@ class Recording:
 
     def note_gradient(self, number: int, gradient: torch.Tensor | None) -> None:
         if gradient is not None:
-            self.gradients[number] = (
-                gradient.detach() if gradient.numel() <= _MAX_GRADIENT else None
+            is_batched = _functorch.is_legacy_batchedtensor(gradient)
+            is_kept = gradient.numel() <= _MAX_GRADIENT and not (
+                is_batched or gradient.requires_grad
             )
+            self.gradients[number] = gradient.detach() if is_kept else None
 
     @contextmanager
     def as_it_was(self, needs_gradient: bool) -> Iterator[None]:

@@ -16,6 +16,8 @@ from .floats import widened
 from .tracer import Op, Tracer, Value, written_by
 
 Index = tuple[int, ...]
+Inputs = list[tuple[str, torch.Tensor]]
+"""The tensors from before the run, with the names that the user knows."""
 
 
 @dataclass
@@ -63,8 +65,7 @@ def unravel(flat: int, shape: Any) -> Index:
     return tuple(reversed(index))
 
 
-def find_cause(tracer: Tracer, symptom: Element, inputs: dict[str, torch.Tensor]) -> Cause:
-    """`inputs` are the tensors from before the run, by the names that the user knows."""
+def find_cause(tracer: Tracer, symptom: Element, inputs: Inputs) -> Cause:
     path: list[Element] = []
     element: Element | None = symptom
     while element is not None:
@@ -237,8 +238,8 @@ def _users_index(element: Element) -> Index:
     return element.index
 
 
-def _input_at(element: Element, inputs: dict[str, torch.Tensor]) -> tuple[str, Index]:
-    for name, tensor in inputs.items():
+def _input_at(element: Element, inputs: Inputs) -> tuple[str, Index]:
+    for name, tensor in inputs:
         value, address = Value(tensor, 0), element.value.address(element.index)
         if value.key == element.value.key and (index := value.index_of(address)) is not None:
             return name, index

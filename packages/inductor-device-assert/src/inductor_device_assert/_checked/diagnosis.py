@@ -38,6 +38,8 @@ def diagnose(calls: Sequence[Recording], in_backward: bool, counts_infinity: boo
     for backward in (False, True)[: 1 + in_backward]:
         for call in reversed(calls) if backward else calls:
             run = _SecondRun(call)
+            if call.step:
+                call.step.restore_buffers()
             try:
                 with _leaving_no_trace(run.tracer):
                     if cause := run.cause(backward, in_backward, counts_infinity):
@@ -87,7 +89,7 @@ class _SecondRun:
         self.was_given_bad_gradient = False
         self._call = self._running = call
         self._results: dict[Recording, list[Any]] = {}
-        self._inputs: dict[str, torch.Tensor] = {}
+        self._inputs: list[tuple[str, torch.Tensor]] = []
 
     def cause(self, backward: bool, is_training: bool, counts_infinity: bool) -> Cause | None:
         stopped, suspects = None, []
@@ -126,7 +128,7 @@ class _SecondRun:
             named = [*zip(call.names(), args, strict=True)]
             if (root := call.root) is not None:
                 named = [*root.named_parameters(), *root.named_buffers(), *named]
-            self._inputs |= {f"input `{name}`": x for name, x in named if is_inexact(x)}
+            self._inputs += [(f"input `{name}`", x) for name, x in named if is_inexact(x)]
             self._running = call
             self.tracer.seeds.starts |= call.starts
             with call.as_it_was(needs_gradient), self.tracer.names, self.tracer:

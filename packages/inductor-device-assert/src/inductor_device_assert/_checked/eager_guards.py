@@ -15,6 +15,7 @@ from torch._C import DispatchKey
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .._error import DeviceAssertionError
 from .._install.patches import Patches
 from .._ir.place import Place
 from .._ir.site import Site
@@ -42,7 +43,8 @@ def install(patches: Patches) -> None:
     ops = list(_guarded_ops())
     # The Python dispatcher, which tracing uses, remembers which keys have a kernel. With one of
     # ours there after it is gone, an op would be traced with no gradient.
-    patches.on_undo(lambda: [op._dispatch_cache.clear() for op in ops])
+    for op in ops:
+        patches.on_undo(op._dispatch_cache.clear)
     patches.on_undo(library._destroy)
     for op in ops:
         for key in ("AutogradCPU", "AutogradCUDA"):
@@ -108,4 +110,19 @@ def _error(
     if value != value and (calls := [call] if call else step.last_calls()):
         found = diagnose(calls, in_backward=False, counts_infinity=False)
     error = error_for(failure, found) if isinstance(found, Cause) else failure.error()
+    if name in rules.INDEXING:
+        error.__class__ = _AlsoAnIndexError
     return step.failed(error, found, call)
+
+
+class _AlsoAnIndexError(DeviceAssertionError, IndexError):
+    """Eager's error on the CPU is an `IndexError`, which the program may catch."""
+
+    __module__ = DeviceAssertionError.__module__
+    __qualname__ = DeviceAssertionError.__qualname__
+
+    def __reduce__(self) -> Any:
+        return DeviceAssertionError, self.args, vars(self)
+
+
+_AlsoAnIndexError.__name__ = DeviceAssertionError.__name__

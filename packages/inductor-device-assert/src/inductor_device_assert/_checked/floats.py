@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -26,3 +28,13 @@ def is_finite(x: torch.Tensor) -> bool:
 
 def tensors_in(tree: object) -> Iterator[torch.Tensor]:
     return (x for x in tree_leaves(tree) if isinstance(x, torch.Tensor))
+
+
+def leaves(tree: object) -> list[Any]:
+    """As pytree's, and inside dataclasses too."""
+    found = []
+    for leaf in tree_leaves(tree):
+        is_record = dataclasses.is_dataclass(leaf) and not isinstance(leaf, type)
+        fields = dataclasses.fields(leaf) if is_record else ()
+        found += leaves([getattr(leaf, f.name, None) for f in fields]) if fields else [leaf]
+    return found

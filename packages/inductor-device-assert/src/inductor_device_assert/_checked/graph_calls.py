@@ -69,7 +69,7 @@ class Traced:
 def input_names(gm: GraphModule) -> tuple[str, ...]:
     """What the user calls each of the graph's inputs."""
     return tuple(
-        re.sub(r"^(self|fn|args\.0)\.", "", source_path(_source(node))) or node.name
+        re.sub(r"^((self|fn|args\.0|__self__)\.)+", "", source_path(_source(node))) or node.name
         for node in gm.graph.find_nodes(op="placeholder")
     )
 
@@ -82,7 +82,7 @@ class GraphCall(Recording):
     """Inside a call of a module that can run again as a whole, it keeps no arguments."""
 
     def __init__(self, traced: Traced, args: tuple[Any, ...], within: Recording | None) -> None:
-        is_alone = within is None or within.obstacle() is not None
+        is_alone = within is None or not within.may_run_again
         super().__init__(traced.random_on if is_alone else [])
         self._traced, self.within = traced, within
         self.step = within.step if within else None

@@ -7,6 +7,7 @@ would, and gets the keyword arguments too.
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import sys
@@ -17,13 +18,18 @@ from typing import Any
 import torch
 from torch import nn
 from torch._dynamo.eval_frame import skip_code
-from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_leaves
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path
 
 from .._install.patches import Patches
 from .._ir.place import Place
 from .._runtime import threads
 from . import modules, watcher
 from .calls import Recording, devices_in_use, this_thread
+from .floats import leaves
+
+_NAME = "_compiled_call_impl"
 
 
 class ModuleCall(Recording):
@@ -33,13 +39,22 @@ class ModuleCall(Recording):
         self.root = self.module if root is None else root
         self.args, self._structure = tree_flatten(given)
         self.place = modules.users_line() or Place()
+        self.is_model = modules.facts(self.module).has_parameters
+        """If not, it is a loss, a transform or a metric, whose results are not tested."""
+        self.may_run_again = modules.facts(self.module).obstacle is None
+        self._versions = self._current_versions()
         self._frame: FrameType | None = None
+
+    def _current_versions(self) -> list[int | None]:
+        return [
+            x._version if torch.is_tensor(x) and not x.is_inference() else None for x in self.args
+        ]
 
     def run(self, args: list[Any]) -> list[Any]:
         self._frame = sys._getframe()
-        positional, named = self._structure.unflatten(args)
+        positional, named = self._structure.unflatten(list(map(_own_copy, args)))
         try:
-            return tree_leaves(self.module(*positional, **named))
+            return leaves(self.module(*positional, **named))
         finally:
             self._frame = None
 
@@ -63,36 +78,70 @@ class ModuleCall(Recording):
         return [names.get(number, "an argument") for number in range(len(self.args))]
 
     def obstacle(self) -> str | None:
-        return watcher.facts(self.module).obstacle
+        pairs = zip(self._versions, self._current_versions(), strict=True)
+        if any(now is not None and now != then for then, now in pairs):
+            return "an argument has been changed in place"
+        return modules.facts(self.module).obstacle
+
+
+class _SharingTensors(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return args[0] if function is torch.Tensor.__deepcopy__ else function(*args, **kwargs or {})
+
+
+def _own_copy(argument: Any) -> Any:
+    """Of an object that the call may change, such as a KV cache. The tracer sees to its tensors."""
+    if torch.is_tensor(argument) or callable(argument):
+        return argument
+    try:
+        with _SharingTensors():
+            return copy.deepcopy(argument)
+    except Exception:
+        return argument
 
 
 class _Outermost:
+    """`Module.compile()` sets the attribute on an instance, so this has to keep that too."""
+
     def __get__(self, module: nn.Module | None, owner: object = None) -> Any:
-        if torch.compiler.is_dynamo_compiling() or module is None or this_thread.call is not None:
+        if torch.compiler.is_dynamo_compiling() or module is None:
             return None
-        return functools.partial(_call, module)
+        own = module.__dict__.get(_NAME)
+        return (
+            own if this_thread.call else functools.partial(_call, module, own or module._call_impl)
+        )
+
+    def __set__(self, module: nn.Module, value: Any) -> None:
+        is_ours = isinstance(value, functools.partial) and value.func is _call
+        module.__dict__[_NAME] = value.args[1] if is_ours else value
+
+    def __delete__(self, module: nn.Module) -> None:
+        del module.__dict__[_NAME]
 
 
-def _call(module: nn.Module, /, *args: object, **kwargs: object) -> Any:
-    current = _start(module, args, kwargs)
-    if current is None:
-        return module._call_impl(*args, **kwargs)
+def _call(module: nn.Module, function: Any, /, *args: object, **kwargs: object) -> Any:
+    if (current := _start(module, args, kwargs)) is None:
+        return function(*args, **kwargs)
     active, call, needs_gradient = current
-    return active.run(call, needs_gradient, module._call_impl, args, kwargs)
+    return active.run(call, needs_gradient, function, args, kwargs)
 
 
 @threads.untraced
 def _start(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, ModuleCall, bool] | None:
     if (active := watcher.current()) is None or not watcher.is_plain_eager():
         return None
-    facts = watcher.facts(modules.unwrapped(module))
+    try:
+        call = ModuleCall(module, active.root, (args, kwargs))
+    except RecursionError:  # An argument contains itself.
+        return None
     needs_gradient = torch.is_grad_enabled() and (
         any(weight.requires_grad for weight in module.parameters())
-        or any(getattr(x, "requires_grad", False) for x in tree_leaves((args, kwargs)))
+        or any(getattr(x, "requires_grad", False) for x in call.args)
     )
-    if not (needs_gradient or facts.has_parameters):  # It is a transform or a metric.
-        return None
-    return active, ModuleCall(module, active.root, (args, kwargs)), needs_gradient
+    is_stateful = call.is_model or modules.facts(call.module).buffers
+    return (active, call, needs_gradient) if needs_gradient or is_stateful else None
 
 
 _OUTERMOST = _Outermost()
@@ -101,5 +150,12 @@ _OUTERMOST = _Outermost()
 def install(patches: Patches) -> None:
     for function in (_Outermost.__get__, _call):
         skip_code(function.__code__)
-    nn.Module._compiled_call_impl = _OUTERMOST  # type: ignore[assignment]
-    patches.on_undo(lambda: setattr(nn.Module, "_compiled_call_impl", None))
+    setattr(nn.Module, _NAME, _OUTERMOST)
+    patches.on_undo(lambda: setattr(nn.Module, _NAME, None))
+    modules.forget_facts()
+    patches.on_undo(register_module_module_registration_hook(_forget).remove)
+
+
+@threads.untraced
+def _forget(*_: object) -> None:
+    modules.forget_facts()

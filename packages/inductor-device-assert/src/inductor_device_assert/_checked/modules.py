@@ -5,11 +5,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from types import FrameType
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from torch import nn
 from torch._dynamo import OptimizedModule
 
 from .._ir.place import Place, is_library
+from .buffers import Slot
 
 # By id, since the code that Dynamo generates has no hash.
 _MODULE_CALLS = {id(nn.Module._call_impl.__code__), id(nn.Module._wrapped_call_impl.__code__)}
@@ -56,3 +59,32 @@ def users_line(stop: FrameType | None = None) -> Place | None:
 
 def paths(root: nn.Module | None) -> dict[nn.Module, str]:
     return {module: path for path, module in root.named_modules()} if root is not None else {}
+
+
+class Facts(NamedTuple):
+    """About an outermost module. Finding them takes too long to do on each call."""
+
+    has_parameters: bool
+    buffers: list[Slot]
+    obstacle: str | None
+    """Why it can't run again."""
+
+
+_facts: WeakKeyDictionary[nn.Module, Facts] = WeakKeyDictionary()
+
+
+def facts(module: nn.Module) -> Facts:
+    if (known := _facts.get(module)) is None:
+        weights, inner = list(module.parameters()), list(module.modules())
+        is_shared = any(hasattr(x, "device_mesh") or hasattr(x, "_fsdp_flattened") for x in weights)
+        is_shared |= any(isinstance(m, nn.SyncBatchNorm) for m in inner)
+        buffers = [
+            (m._buffers, n) for m in inner if isinstance(m._buffers, dict) for n in m._buffers
+        ]
+        obstacle = "it would need the other ranks" if is_shared else None
+        known = _facts[module] = Facts(bool(weights), buffers, obstacle)
+    return known
+
+
+def forget_facts() -> None:
+    _facts.clear()

@@ -80,6 +80,8 @@ def _operands(error: BaseException, cause: Cause | None) -> dict[str, Any]:
     elif values.keys() == {"index", "size"}:
         table = torch.zeros(1).expand(values["size"])
         name, args, kwargs = ["gather", "default"], (table, 0, torch.tensor([values["index"]])), {}
+    elif values.keys() == {"value"}:  # A bad probability.
+        name, args, kwargs = ["bernoulli", "default"], (torch.tensor([values["value"]]),), {}
     else:
         return {"op": None}
     return {"op": name, "args": list(args), "kwargs": dict(kwargs)}

@@ -90,10 +90,10 @@ def _step(original: Function, scaler: GradScaler, optimizer: Any, args: Any, kwa
     block: Any = current_block()
     if not (block and block.listener and scaler.is_enabled()):
         return original(scaler, optimizer, *args, **kwargs)
-    before = block.listener.step
-    before.is_scaled |= scaler in _traced and _can_help(scaler)
+    before = block.listener.ends
+    block.listener.step.is_scaled |= scaler in _traced and _can_help(scaler)
     result = original(scaler, optimizer, *args, **kwargs)
-    if block.listener.step is before:  # It has skipped the optimizer's step, and so its hooks.
+    if block.listener.ends == before:  # It has skipped the optimizer's step, and so its hooks.
         try:
             block.listener.end_step(optimizer, block.raise_if_failed)
         except BaseException:

@@ -15,8 +15,10 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._ir.site import Site
+from .._runtime import threads
 from .._runtime.failure import Failure
-from . import saving
+from . import modules, saving
+from .buffers import Snapshot
 from .calls import Earlier, Recording
 from .cause import Cause, Index
 from .diagnosis import diagnose, error_for
@@ -24,29 +26,33 @@ from .floats import is_inexact
 from .range_check import require
 from .rules import Range
 
-_MAX_CALLS = 256
-"""Of a step with more calls than this, only the last can run again."""
-_MAX_BUFFER = 1 << 16
-"""Larger buffers are masks, tables and caches, which are not copied."""
+_MAX_CALLS, _MAX_CALLS_AT_FIRST = 256, 16
+"""How many of a step's last calls can run again. At first there may be no optimizer at all."""
 
 
 class Step:
-    def __init__(self, number: int, root: nn.Module | None, save_to: Path | None) -> None:
+    def __init__(
+        self, number: int, root: nn.Module | None, save_to: Path | None, is_first: bool = False
+    ) -> None:
         self.number, self.root, self._save_to = number, root, save_to
         self.has_started = False
         """Whether it has had a call that needs a gradient."""
         self.is_scaled = False
-        self.calls: deque[Recording] = deque(maxlen=_MAX_CALLS)
+        self.optimizer: int | None = None
+        """The id of the one that has ended it."""
+        self._started = self._finished = 0
+        self.calls: deque[Recording] = deque(maxlen=_MAX_CALLS_AT_FIRST if is_first else _MAX_CALLS)
         """Those that backward has reached."""
         self.leaves: dict[int, weakref.ref[torch.Tensor]] = {}
         """The calls' arguments that get a gradient."""
         self._forward: deque[weakref.ref[Recording]] = deque(maxlen=_MAX_CALLS)
         self._results = WeakIdKeyDictionary()
-        self._buffers: dict[nn.Module, list[tuple[list[torch.Tensor], torch.Tensor]]] = {}
+        self._buffers: dict[nn.Module, Snapshot] = {}
 
     def add(self, call: Recording) -> None:
         """Before a call that needs a gradient. An earlier one's result can be computed again."""
         self.has_started = True
+        self._started += 1
         self._forward.append(weakref.ref(call))
         for position, x in enumerate(call.args):
             if getattr(x, "grad_fn", None) is None:
@@ -70,47 +76,61 @@ class Step:
         earlier = {x.call for call in calls for x in call.args if isinstance(x, Earlier)}
         return [call for call in calls if call not in earlier]
 
-    def keep_buffers(self, module: nn.Module, slots: list[tuple[dict[str, Any], str]]) -> None:
-        if module not in self._buffers:
-            groups: dict[object, list[torch.Tensor]] = {}
-            for buffers, name in slots:
-                if type(x := buffers.get(name)) is torch.Tensor and 0 < x.numel() <= _MAX_BUFFER:
-                    groups.setdefault((x.dtype, x.get_device(), x.ndim == 0), []).append(x)
-            with torch.no_grad():
-                self._buffers[module] = [(group, _joined(group)) for group in groups.values()]
+    def keep_buffers(self, module: nn.Module, anew: bool) -> None:
+        """Before a call. Until `call_ended`, a change to a buffer is the call's."""
+        outdated = [owner for owner, snapshot in self._buffers.items() if snapshot.is_outdated]
+        for owner in dict.fromkeys([*outdated, module]):
+            if anew or owner in outdated or owner not in self._buffers:
+                self._buffers.pop(owner, None)
+                self._buffers[owner] = Snapshot(modules.facts(owner).buffers)
+        for snapshot in self._buffers.values():
+            snapshot.call_started()
+
+    @threads.untraced
+    def call_ended(self) -> None:
+        for snapshot in self._buffers.values():
+            snapshot.call_ended()
 
     def restore_buffers(self) -> None:
-        with torch.inference_mode():
-            for group, joined in (pair for pairs in self._buffers.values() for pair in pairs):
-                for x, old in zip(group, joined.split([x.numel() for x in group]), strict=True):
-                    if not torch.equal(x, old := old.view(x.shape)):
-                        x.data.copy_(old)
+        for snapshot in reversed(self._buffers.values()):
+            snapshot.restore()
+
+    def test_buffers(self) -> None:
+        """After a call that got no backward pass, whose NaN would not show in the gradients."""
+        for snapshot in self._buffers.values() if self._started > self._finished else ():
+            for device in {x.device for x in snapshot.floats()}:
+                largest = [x.max().float() for x in snapshot.floats() if x.device == device]
+                limits = Range(torch.stack(largest), -math.inf, math.inf, 0.0)
+                require(limits, partial(self._forward_error, "a buffer holds a NaN"))
 
     def test_gradients(self, weights: Iterable[torch.Tensor]) -> None:
         groups: dict[object, list[tuple[torch.Tensor, torch.Tensor]]] = {}
         for weight in weights:
-            if (gradient := weight.grad) is not None:
-                if (
-                    type(gradient) is not torch.Tensor
-                    or gradient.is_sparse
-                    or gradient.is_complex()
-                ):
-                    gradient = _plain(gradient)
-                groups.setdefault((gradient.device, gradient.dtype), []).append((weight, gradient))
+            if (x := weight.grad) is not None:
+                x = _plain(x) if type(x) is not torch.Tensor or x.is_sparse or x.is_complex() else x
+                if x.numel():
+                    groups.setdefault((x.get_device(), x.dtype), []).append((weight, x))
         for pairs in groups.values():
             owners, gradients = zip(*pairs, strict=True)
-            # Only a NaN or an infinity can make a sum this wide anything but finite.
-            wide = torch.float64 if gradients[0].dtype == torch.float64 else torch.float32
             if gradients[0].is_cuda:
-                sums = list(torch._foreach_norm(gradients, 1, wide))
+                largest = torch.stack(torch._foreach_norm(gradients, math.inf))
+            elif math.isfinite(torch.stack([x.sum() for x in gradients]).sum()):
+                continue  # A sum is the CPU's fastest pass, but may overflow.
             else:
-                sums = [gradient.sum(dtype=wide) for gradient in gradients]
-            total = torch.stack(sums)
-            require(Range(total - total, 0.0, 0.0, 0.0), partial(self._gradient_error, owners))
+                largest = torch.stack([x.abs().max() for x in gradients])
+            if largest.dtype == torch.float64:
+                largest = largest - largest
+            limits = Range(
+                largest, 0.0, min(torch.finfo(largest.dtype).max, torch.finfo().max), 0.0
+            )
+            require(limits, partial(self._gradient_error, owners))
 
     def test_loss(self, loss: torch.Tensor) -> None:
         """Under a `GradScaler`, whose scale has no part in this."""
-        require(Range(_plain(loss.detach()), -math.inf, math.inf, 0.0), self._loss_error)
+        require(
+            Range(_plain(loss.detach()), -math.inf, math.inf, 0.0),
+            partial(self._forward_error, "the loss is a NaN"),
+        )
 
     def _gradient_error(self, weights: Any, index: Index, _: object) -> BaseException:
         calls = self.last_calls()
@@ -119,8 +139,8 @@ class Step:
         name = next((f"`{name}`" for name, x in named if x is weights[index[0]]), "a weight")
         return self._error(f"the gradient of {name} is not finite", calls, in_backward=True)
 
-    def _loss_error(self, *_: object) -> BaseException:
-        return self._error("the loss is a NaN", self.last_calls(), in_backward=False)
+    def _forward_error(self, message: str, *_: object) -> BaseException:
+        return self._error(message, self.last_calls(), in_backward=False)
 
     def _error(self, message: str, calls: list[Recording], in_backward: bool) -> BaseException:
         found = diagnose(calls, in_backward, counts_infinity=False)
@@ -145,13 +165,8 @@ def _reached(step: Any, call: list[Recording], number: int, gradient: torch.Tens
         call[0].note_gradient(number, gradient)
         if call[0] not in current.calls:
             current.calls.append(call[0])
+            current._finished += 1
     call.clear()
-
-
-def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:
-    if tensors[0].ndim == 0:
-        return torch.stack(tensors)
-    return torch.cat([x if x.ndim == 1 else x.flatten() for x in tensors])
 
 
 def _plain(x: torch.Tensor) -> torch.Tensor:

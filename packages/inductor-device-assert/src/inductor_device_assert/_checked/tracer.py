@@ -10,10 +10,11 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -141,7 +142,13 @@ class Tracer(TorchDispatchMode):
         if torch._C._current_graph_task_id() != self._outer_task and not torch.is_grad_enabled():
             node = torch._C._current_autograd_node()
             if forward := node and self._forward.get(node._sequence_nr()):
-                return Written(forward.name, forward.place, is_gradient=True)
+                if not isinstance(node, BackwardCFunction):
+                    return Written(forward.name, forward.place, is_gradient=True)
+                # The user has written this backward, and its line tells more than forward's.
+                own = self.locate()
+                place = replace(forward.place, filename=own.filename, lineno=own.lineno)
+                function = node.name().removesuffix("Backward")
+                return Written(function, place if own.filename else forward.place, is_gradient=True)
         written = Written(name.removeprefix("native_"), self.locate())
         self._forward.setdefault(torch.autograd._get_sequence_nr() - 1, written)
         return written

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 from torch._dynamo.eval_frame import skip_code
-from torch.utils._pytree import tree_leaves
+from torch._guards import TracingContext
 
 from .._ir.site import Site
 from .._runtime import threads
@@ -24,7 +24,7 @@ from .._runtime.failure import Failure
 from . import modules
 from .calls import Recording, this_thread
 from .diagnosis import diagnose, error_for
-from .floats import is_inexact, widened
+from .floats import is_inexact, leaves, widened
 from .range_check import require
 from .rules import Range
 from .selection import Selection, matches
@@ -33,35 +33,14 @@ from .steps import Step
 MAX_FAILURES = 100
 
 
-class Facts(NamedTuple):
-    """About an outermost module."""
-
-    has_parameters: bool
-    buffers: list[tuple[dict[str, Any], str]]
-    obstacle: str | None
-
-
-_facts: weakref.WeakKeyDictionary[nn.Module, Facts] = weakref.WeakKeyDictionary()
-
-
-def facts(module: nn.Module) -> Facts:
-    if (known := _facts.get(module)) is None:
-        weights, inner = list(module.parameters()), list(module.modules())
-        is_shared = any(hasattr(x, "device_mesh") or hasattr(x, "_fsdp_flattened") for x in weights)
-        is_shared |= any(isinstance(m, nn.SyncBatchNorm) for m in inner)
-        buffers = [(m._buffers, name) for m in inner for name in m._buffers]
-        obstacle = "it would need the other ranks" if is_shared else None
-        known = _facts[module] = Facts(bool(weights), buffers, obstacle)
-    return known
-
-
 def is_plain_eager() -> bool:
-    """False in compiled code, a second run, tracing, and backward, whose indices are forward's."""
+    """False in compiled code, a second run, tracing, `vmap`, and backward."""
     thread = this_thread
     if thread.graph_call is not None or thread.is_rerunning or torch.compiler.is_compiling():
         return False
     is_in_backward = torch._C._current_graph_task_id() >= 0 and not torch.is_grad_enabled()
-    return not (is_in_backward or torch._guards.TracingContext.try_get() or _is_faking())
+    is_transformed = torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+    return not (is_in_backward or is_transformed or TracingContext.try_get() or _is_faking())
 
 
 def _is_faking() -> bool:
@@ -83,13 +62,21 @@ class Watcher:
         self.root, self.selection, self._group = root, selection, group
         self._on_failure, self.goes_on = on_failure, on_failure is not None
         self._new_step = partial(Step, root=root, save_to=save_to)
-        self.step = self._new_step(0)
+        self.step = self._new_step(0, is_first=True)
         self.is_stepping = False
+        self.ends = 0
+        """How often `end_step` has been called."""
         self._unconfirmed: deque[tuple[Step, torch.Tensor, Any]] = deque()
         """The steps that a device is to skip if they failed, with a copy of what it will go by."""
-        self._stepped: dict[int, bool] = {}
-        """The optimizers that have ended the last step, and whether it had failed."""
-        self._failures = 0
+        self._last: Step | None = None
+        """The step that has just ended. One backward pass may serve several optimizers."""
+        self._has_last_failed = False
+        self._optimizers: dict[int, Any] = {}
+        """Those that have ended the last step."""
+        self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._advances = False
+        self._failures: Counter[int | None] = Counter()
+        """By optimizer, how many of its last steps have failed."""
 
     def covers(self, module: nn.Module | None) -> bool:
         if (patterns := self.selection.modules) is None:
@@ -126,39 +113,49 @@ class Watcher:
                 results = function(*args, **kwargs)
             finally:
                 this_thread.call = None
+                self.step.call_ended()
             self._finish(call, needs_gradient, results)
         return results
 
     @threads.untraced
     def _start(self, call: Any, needs_gradient: bool) -> AbstractContextManager[Any]:
-        place = self.place_of(needs_gradient)
+        place, module = self.place_of(needs_gradient), getattr(call, "module", None)
         step = call.step = self.step
         call.may_overflow = step.is_scaled and not needs_gradient
-        if needs_gradient and not torch._C._current_graph_task_id() >= 0:
+        if torch._C._current_graph_task_id() >= 0 or (self.is_stepping and not needs_gradient):
+            return place
+        if needs_gradient:
+            self._last = None
             for x in call.args:
                 if getattr(x, "requires_grad", False) and x.is_leaf:
                     step.leaves[id(x)] = weakref.ref(x)
             step.add(call)
-            module = getattr(call, "module", None)
-            if module is not None and module.training and not threads.may_be_capturing():
-                step.keep_buffers(module, facts(module).buffers)
+        owner = self.root if module is None and needs_gradient else module
+        may_write = owner is not None and (step.has_started or owner.training)
+        if may_write and not threads.may_be_capturing():
+            step.keep_buffers(owner, anew=not step.has_started)  # type: ignore[arg-type]
         return place
 
     @threads.untraced
     def _finish(self, call: Any, needs_gradient: bool, results: object) -> None:
         tested, call.tested = set(map(id, call.tested)), ()
+        tensors = leaves(results)
         if needs_gradient:
-            call.step.returned(call, tree_leaves(results))
-        elif hasattr(call, "module") and "nan" in self.selection.checks:
+            call.step.returned(call, tensors)
+            # With no optimizer, nothing else would be tested before the block ends.
+            is_alone = not (self._optimizers or call.step.is_scaled)
+            tensors = [x for x in tensors if is_alone and getattr(x, "requires_grad", False)]
+        if getattr(call, "is_model", False) and "nan" in self.selection.checks:
             limit = torch.finfo().max if "inf" in self.selection.checks else math.inf
-            for x in tree_leaves(results):
+            for x in tensors:
                 if id(x) not in tested and type(x) is torch.Tensor and is_inexact(x) and x.numel():
-                    x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else widened(x)
-                    extremes = torch.stack(x.aminmax()).float()
-                    require(
-                        Range(extremes, -limit, limit, 0.0),
-                        partial(self._result_error, call, call.step),
+                    x = (
+                        torch.view_as_real(x.detach().resolve_conj())
+                        if x.is_complex()
+                        else widened(x)
                     )
+                    limits = Range(torch.stack(x.aminmax()).float(), -limit, limit, 0.0)
+                    require(limits, partial(self._result_error, call, call.step))
 
     def _result_error(self, call: Recording, step: Step, *_: object) -> BaseException:
         found = diagnose([call], False, "inf" in self.selection.checks)
@@ -170,38 +167,55 @@ class Watcher:
         assert block is not None
         self.join_world(block)
         self.confirm(block)
-        step, self.is_stepping = self.step, True
-        # One backward pass may serve several optimizers.
-        is_same = self._stepped and not step.has_started and id(optimizer) not in self._stepped
-        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-        if is_same and any(self._stepped.values()):
-            return _skip(weights)
-        if not is_same:
-            self._stepped = {}
+        self.ends += 1
+        self.is_stepping, optimizers = True, {id(optimizer): optimizer}
+        if self._last is not None and id(optimizer) not in self._optimizers:
+            step = self._last
+            self._optimizers |= optimizers
+            if self._has_last_failed:
+                return self._skip(optimizer)
+        else:
+            # The others that shared the last backward pass are taken to share this one.
+            optimizers = self._optimizers if id(optimizer) in self._optimizers else optimizers
+            step, self._optimizers, self._advances = self.step, {id(optimizer): optimizer}, True
+            step.optimizer, self._has_last_failed = id(optimizer), False
         try:
-            if "nan" in self.selection.checks and not step.is_scaled:
-                step.test_gradients(weights)
+            if "nan" in self.selection.checks:
+                step.test_buffers()
+                if not step.is_scaled:
+                    step.test_gradients(w for each in optimizers.values() for w in _weights(each))
             flag = protect()
         except Exception as error:
             if error is not block.agreed or not self.goes_on:
                 raise
-            _skip(weights)
-            self._stepped[id(optimizer)] = True
-            self.report(error)
+            self._has_last_failed = True
+            self._skip(optimizer)
+            self.report(error, step)
         else:
-            self._stepped[id(optimizer)] = False
             if flag is None:
-                self._failures = 0
+                self._failures[step.optimizer] = 0
             else:
                 copy, copied = flag.to("cpu", non_blocking=True), torch.cuda.Event()
                 copied.record(threads.stream_object(flag.device))
                 self._unconfirmed.append((step, copy, copied))
         finally:
-            self.step = self._new_step(step.number + (not is_same))
+            if step is self.step:
+                self._last, self.step = step, self._new_step(step.number)
         return None
 
+    def _skip(self, optimizer: Any) -> None:
+        """A hook can't stop an optimizer, but one leaves alone a weight that has no gradient."""
+        for weight in _weights(optimizer):
+            if weight.grad is not None:
+                self._hidden.append((weight, weight.grad))
+                weight.grad = None
+
     def after_step(self) -> None:
-        self.is_stepping = False
+        while self._hidden:
+            weight, gradient = self._hidden.pop()
+            weight.grad = gradient.detach().zero_()
+        self.step.number += self._advances
+        self.is_stepping = self._advances = False
 
     def confirm(self, block: Block) -> None:
         """Let go of the steps that have passed.
@@ -210,26 +224,26 @@ class Watcher:
         failure would skip that too. The device has the optimizer's work to do meanwhile.
         """
         while self._unconfirmed and not threads.may_be_capturing():
-            _, copy, copied = self._unconfirmed[0]
+            step, copy, copied = self._unconfirmed[0]
             if not copied.query():
                 if not self.goes_on or self.is_stepping:
                     return
                 copied.synchronize()
             if not copy.tolist():
                 self._unconfirmed.popleft()
-                self._failures = 0
+                self._failures[step.optimizer] = 0
             elif not self.goes_on or self.is_stepping:
                 return
             elif error := block.take_error():
-                self.report(error)
+                self.report(error, step)
             else:
                 self._unconfirmed.clear()
 
-    def report(self, error: BaseException) -> None:
-        self._failures += 1
+    def report(self, error: BaseException, step: Step) -> None:
+        self._failures[step.optimizer] += 1
         if self._on_failure is None:
             raise error
-        if self._failures >= MAX_FAILURES:
+        if self._failures[step.optimizer] >= MAX_FAILURES:
             error.add_note(f"  {MAX_FAILURES} steps in a row have failed, so training can't go on")
             raise error
         with OutsideAnyBlock():
@@ -247,11 +261,16 @@ class Watcher:
     def _failed_steps(self) -> list[Step]:
         """The one that failed, and those that were skipped after it."""
         skipped = [step for step, copy, _ in self._unconfirmed if copy.tolist()]
-        return [*skipped, self.step]
+        return [*skipped, *([self._last] if self.is_stepping and self._last else []), self.step]
 
     def describe(self, error: BaseException) -> None:
         if vars(error).get("step") is None:
             self._failed_steps()[0].failed(error, None, None)
+
+    def start_afresh(self) -> None:
+        """In a forked process, where the parent's step is none of our business."""
+        self._unconfirmed.clear()
+        self._last, self.step = None, self._new_step(0)
 
     def rewind(self) -> None:
         for step in reversed(self._failed_steps()):
@@ -259,10 +278,8 @@ class Watcher:
         self._unconfirmed.clear()
 
 
-def _skip(weights: list[torch.Tensor]) -> None:
-    """A hook can't stop an optimizer, but one leaves alone a weight that has no gradient."""
-    for weight in weights:
-        weight.grad = None
+def _weights(optimizer: Any) -> list[torch.Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 skip_code(Watcher.run.__code__)

@@ -67,5 +67,5 @@ def module_of(meta: Mapping[str, Any]) -> str | None:
     source = list(stack.values())[-1][0] if stack else ""
     path = source_path(source)
     if re.match(r"(getattr\()*[LG]\[", source):  # A decorator holds the model in `args[0]`.
-        path = re.sub(r"^(args\.\d+|\w+)\.?", "", path)
+        path = re.sub(r"^(args\.\d+|\w+)\.?(__self__\.?)?", "", path)
     return path or None

@@ -232,10 +232,12 @@ def leave_block(group: ProcessGroup | None, raised: BaseException | None) -> Non
 
 
 class OutsideAnyBlock:
+    @threads.untraced
     def __enter__(self) -> None:
         self._own, self._block = _current.get(), current_block()
         _set(None)
 
+    @threads.untraced
     def __exit__(self, *error: object) -> None:
         _current.set(self._own)
         threads.share_with_backward(self._block.number if self._block else 0)
