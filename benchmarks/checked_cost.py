@@ -7,7 +7,6 @@ own: `nan_asserts`, and the `inductor_checked` backend outside any block.
 """
 
 import sys
-import time
 from contextlib import nullcontext
 from functools import partial
 
@@ -85,12 +84,10 @@ def variants(name, with_peers):
 
 def prepare(name, with_peers):
     steps, blocks = variants(name, with_peers)
-    seconds, memory = {}, {}
+    memory = {}
     for variant, step in steps.items():
         with blocks.get(variant, nullcontext)():
-            start = time.process_time()
             step()
-            seconds[variant] = time.process_time() - start
             step()
             torch.cuda.reset_peak_memory_stats() if ON_GPU else None
             for _ in range(4):
@@ -106,7 +103,7 @@ def prepare(name, with_peers):
         costs |= overheads(slow, rounds=2, seconds=0.01, **timing)[1]
         torch.cuda.empty_cache()
         cells = [f"{costs[column]:+.1%}" if column in costs else "" for column in COLUMNS]
-        cells += [f"{of['checked'] / of['none'] - 1:+.1%}" for of in (memory, seconds)]
+        cells.append(f"{memory['checked'] / memory['none'] - 1:+.1%}" if ON_GPU else "")
         return f"{name:<18}{base * 1e3:>9.1f}" + "".join(f"{cell:>12}" for cell in cells)
 
     return measure
@@ -118,7 +115,7 @@ def main(arguments):
     jobs = {name: partial(prepare, name, "--peers" in arguments) for name in names}
     rows = take_turns(jobs) if ON_GPU else {name: job()() for name, job in jobs.items()}
     print(f"torch {torch.__version__}, {torch.cuda.get_device_name() if ON_GPU else 'CPU'}")
-    print(f"{'':<18}{'none, ms':>9}" + "".join(f"{c:>12}" for c in [*COLUMNS, "memory", "compile"]))
+    print(f"{'':<18}{'none, ms':>9}" + "".join(f"{c:>12}" for c in [*COLUMNS, "memory"]))
     for name in names:
         print(rows.get(name, f"{name} failed"))
 

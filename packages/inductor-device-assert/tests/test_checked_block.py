@@ -226,6 +226,8 @@ HEALTHY = {
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_program_is_unchanged(name):
+    if name in ("TorchScript", "jit.trace") and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     model, x = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), torch.randn(3, 2)
     want = HEALTHY[name](copy.deepcopy(model), x)
     with checked():

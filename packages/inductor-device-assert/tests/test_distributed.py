@@ -226,6 +226,48 @@ def test_nccl_on_one_gpu(gpu, tmp_path):
     assert (raised.value.rank, steps, weight[0].item()) == (0, [0, 0, 1, 2], -2)
 
 
+ON_THE_DEVICE = """
+import json, sys, torch, torch.distributed as dist
+from inductor_device_assert import deferred
+from inductor_device_assert._runtime import ranks
+
+
+@torch.compile
+def loss(model, x):
+    assert x.isfinite().all(), "bad batch"
+    return model(x).square().sum()
+
+
+def main(rank, folder):
+    ranks.agrees_on = lambda group, device: True  # NCCL can't have two ranks on one GPU.
+    dist.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
+    torch.manual_seed(0)
+    model, x = torch.nn.Linear(4, 4).cuda(), torch.ones(4, device="cuda")
+    optimizer, outcomes = torch.optim.AdamW(model.parameters(), fused=True), []
+    for steps in (5, 40):
+        try:
+            with deferred(group=dist.group.WORLD):
+                for step in range(steps):
+                    optimizer.zero_grad()
+                    loss(model, x / 0 if (rank, step) == (1, 3) else x).backward()
+                    optimizer.step()
+        except AssertionError as error:
+            outcomes.append([step, error.rank, optimizer.state[model.weight]["step"].item()])
+    json.dump([outcomes, model.weight.tolist()], open(f"{folder}/{rank}.json", "w"))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(main, (sys.argv[1],), nprocs=2)
+"""
+
+
+def test_ranks_that_agree_on_the_device_skip_and_raise_at_the_same_steps(gpu, python, tmp_path):
+    python(ON_THE_DEVICE, tmp_path, GLOO_SOCKET_IFNAME="lo")
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+    assert first == second and first[0] == [[4, 1, 3], [19, 1, 6]]
+
+
 def test_a_group_must_be_a_process_group():
     with pytest.raises(TypeError, match="takes a ProcessGroup"), deferred(group=True):
         pass

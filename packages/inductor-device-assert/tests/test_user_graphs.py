@@ -98,7 +98,8 @@ def test_several_graphs_and_calls_in_one_capture(gpu):
         assert last.unique().tolist() == [8]
 
 
-def test_an_index_after_a_graph_break(gpu):
+@pytest.mark.parametrize("warm_up", [inside_a_block, lambda function: function()])
+def test_an_index_after_a_graph_break(gpu, warm_up):
     @torch.compile
     def program(w, ids):
         assert (ids < 8).all(), "bad id"
@@ -107,7 +108,7 @@ def test_an_index_after_a_graph_break(gpu):
         return w[ids]
 
     w, ids, _ = arguments(gpu)
-    graph, result = captured(lambda: program(w, ids), inside_a_block)
+    graph, result = captured(lambda: program(w, ids), warm_up)
     ids[1] = 10**9
     with pytest.raises(DeviceAssertionError, match="bad id"):
         replay(graph)

@@ -17,7 +17,7 @@ _MAX_ELEMENTS = 1 << 16
 class Snapshot:
     def __init__(self, slots: list[Slot]) -> None:
         self._bound = [(*slot, x) for slot in slots if _is_small(x := slot[0].get(slot[1]))]
-        self._lazy = [(b, name) for b, name in slots if "running_" in name and is_lazy(b.get(name))]
+        self._lazy = [(b, name) for b, name in slots if "running_" in name and is_lazy(b[name])]
         groups: dict[object, list[torch.Tensor]] = {}
         for *_, x in self._bound:
             groups.setdefault((x.dtype, x.get_device(), x.ndim == 0), []).append(x)

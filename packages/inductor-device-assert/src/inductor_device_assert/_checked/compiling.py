@@ -144,10 +144,9 @@ def add_guard(original: Function, builder: GuardBuilder, guard: Guard) -> None:
     original(builder, guard)
     if (context := CompileContext.try_get()) is not None and context in _compiled_with:
         reason = "inductor_device_assert.checked() is as it was"
-        exposure.guard_on(builder, guard, partial(_is_stale, _compiled_with[context]), reason)
+        selection = _compiled_with[context]
+        exposure.guard_on(builder, guard, partial(_is_stale, selection), reason, bool(selection))
 
 
 def _is_stale(selection: Selection | None) -> bool:
-    if selection is None and not watcher.open_watchers:
-        return False
     return selection != _selected_by_block() and exposure.may_compile_here()

@@ -93,12 +93,12 @@ class Check(RecordWriter):
 
 
 class Report(RecordWriter):
-    """Traps on a failure of any check before `code`, if the record has no mailbox."""
+    """Latches a failure of any check before `code`, or traps if the record has no mailbox."""
 
     since: int
     """The previous report's `code`."""
     ends_call: bool
-    """Whether it latches a failure, which closes every gate. It runs after all other kernels."""
+    """If so it runs after all other kernels, since its latch closes every gate."""
 
     @classmethod
     def on(cls, device: torch.device, code: int, since: int, ends_call: bool) -> Report:

@@ -100,14 +100,16 @@ def add_guard(original: Function, builder: GuardBuilder, guard: Guard) -> None:
     context = CompileContext.try_get()
     if missing := _curable.get(context, set()) - protected_kinds() if context else set():
         is_stale = partial(_is_stale, missing, weakref.ref(builder.f_code))
-        guard_on(builder, guard, is_stale, "not inside a deferred() block")
+        guard_on(builder, guard, is_stale, "not inside a deferred() block", always=False)
     if not _in_backward() and any(map(_is_replaced, _entries(builder.f_code))):
         is_too_new = partial(_is_too_new, torch.autograd._get_sequence_nr())
-        guard_on(builder, guard, is_too_new, "not recomputing a checkpoint from before this code")
+        guard_on(
+            builder, guard, is_too_new, "not recomputing a checkpoint from before this code", True
+        )
 
 
 def _is_stale(missing: set[str], code: Any) -> bool:
-    if not open_blocks or missing.isdisjoint(protected_kinds()):
+    if missing.isdisjoint(protected_kinds()):
         return False
     # At its limit, Dynamo would run the frame in eager.
     has_room = sum(not _is_replaced(entry) for entry in _entries(code())) < config.recompile_limit
@@ -138,13 +140,16 @@ def may_compile_here() -> bool:
 
 
 def guard_on(
-    builder: GuardBuilder, guard: Guard, is_stale: Callable[[], bool], reason: str
+    builder: GuardBuilder, guard: Guard, is_stale: Callable[[], bool], reason: str, always: bool
 ) -> None:
-    """Saved guards stay stock's, so that they load without the package."""
+    """Unless `always`, the code is never stale while no block is open, which is quick to tell.
+
+    Saved guards stay stock's, so that they load without the package.
+    """
     guards = weakref.ref(builder.guard_manager)
 
     def passes(scope: object) -> bool:
-        if not is_stale():
+        if not ((always or open_blocks) and is_stale()):
             return True
         # Dynamo counts towards its limit on recompiles only the entries whose objects are the
         # frame's. The user did not ask for this one, so give it an object that no frame has.

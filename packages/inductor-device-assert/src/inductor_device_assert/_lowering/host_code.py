@@ -109,6 +109,7 @@ def _runtime(wrapper: PythonWrapperCodegen, function: str, *args: str) -> str:
 def report_kernel(name: str) -> str:
     """A launch from Python costs the host several microseconds, so most calls leave it out."""
     is_always = V.graph.cpp_wrapper or config.triton.autotune_at_compile_time
+    is_always = is_always or current().has_checked_subgraph
     return name if is_always else f"assert_runtime.if_due({name})"
 
 

@@ -166,6 +166,7 @@ class Protector:
         vars(operation)["has_side_effects"] = lambda: True
         self._timeline.add_step(operation)
         self._flags.clear()
+        self.state.has_checked_subgraph = True
         if self.state.device:
             self._timeline.unraised.setdefault(TRITON, [])
 

@@ -41,6 +41,8 @@ class State:
     ungated_on: set[torch.device] = field(default_factory=set)
     """The devices of the indices that an earlier call's failure does not make harmless."""
     reads_cpu_record: bool = False
+    has_checked_subgraph: bool = False
+    """If so, a check may run again, and only a report keeps it from replacing a later one."""
     follows: dict[str, list[str]] = field(default_factory=dict)
     """For an operation, the buffers that must be finished before it starts."""
     _parts: dict[tuple[object, int], tuple[object, object]] = field(default_factory=dict)

@@ -14,7 +14,7 @@ import torch
 from .._install.patches import Function
 from . import threads
 from .deferred_block import current_block, open_blocks
-from .user_graphs import current_capture, open_captures
+from .user_graphs import Capture, current_capture, open_captures
 
 _WHAT = (
     "compiled code that would run on regardless. If that has no checks of its own, "
@@ -28,8 +28,10 @@ def wait_first(call: Function, writes: bool, written: Collection[int]) -> Functi
     @functools.wraps(call)
     def after_the_checks(args: list[Any]) -> Any:
         if open_captures and threads.may_be_capturing():
-            if capture := current_capture():
+            if (capture := current_capture()) and writes:
                 capture.add_unprotected(_WHAT, writes)
+            elif capture:
+                _zero_integers_on_failure(capture, args)
         elif open_blocks and (block := current_block()):
             block.settle(args[at] for at in written)
             results = call(args)
@@ -38,6 +40,22 @@ def wait_first(call: Function, writes: bool, written: Collection[int]) -> Functi
         return call(args)
 
     return after_the_checks
+
+
+def _zero_integers_on_failure(capture: Capture, args: list[Any]) -> None:
+    """A replay can't wait, so code that only indexes is given 0 for what may be its indices."""
+    capture.waits_first = True
+    positions = [at for at, x in enumerate(args) if _may_be_index(x)]
+    if positions and (failed := capture.failed()) is not None:
+        for at in positions:
+            if args[at].device == failed.device:
+                args[at] = args[at].clone().masked_fill_(failed, 0)
+
+
+def _may_be_index(x: Any) -> bool:
+    """A larger tensor is a table or packed weights, which would take long to copy."""
+    is_integer = type(x) is torch.Tensor and x.dtype in (torch.int32, torch.int64)
+    return is_integer and x.numel() <= 1 << 20 and x.is_contiguous()
 
 
 def wait_after(call: Function, written: Collection[int]) -> Function:

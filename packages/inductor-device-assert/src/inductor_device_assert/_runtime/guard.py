@@ -194,13 +194,13 @@ class Graph:
     ) -> Any:
         status = take_status(rings.device, stream)
         ring = running.ring = rings.get(status, stream)
-        running.record, running.reports = ring.records[0], rings.pinned is not None
+        running.record, running.reports = ring.records[0], len(ring.records) == 1
         running.marks, running.is_checked = True, False
         status.rings[ring], status.streams[stream] = None, ring.stream
+        if self._remembers:
+            ring.remember(None, running.call)
         try:
             outputs = entry(args)
-            if self._remembers and running.reports:  # The report counts this call.
-                ring.remember(None, None)
             (ring.stream if self.marks_after_call else ring.checked).synchronize()
         except BaseException as raised:
             status.must_be_read = True
@@ -209,12 +209,12 @@ class Graph:
                 raise
         else:
             failure = status.take_failure() if status.posted.value else None
-            if failure is None or self.rehearsal or replace(failure, call=running.call).is_held():
+            if failure is None or self.rehearsal or failure.is_held():
                 return outputs
             del outputs
         finally:
             status.release(is_still_read=True)
-        raise replace(failure, call=running.call).error()
+        raise failure.error()
 
 
 def _unchecked(running: _Running) -> torch.Tensor | None:

@@ -185,13 +185,16 @@ def passed(record: tl.tensor, code: tl.tensor) -> tl.tensor:
 def report(record: tl.tensor, code: tl.constexpr, ENDS_CALL: tl.constexpr) -> tl.tensor:
     """With no mailbox, return the code of a failed check before `code`, to trap on."""
     shared, failed = _shared(record), tl.load(record) >> INDEX_BITS
-    if ENDS_CALL:
-        status = tl.load(shared + STATUS)
-        is_new = (status != 0) & (status >> RING_SHIFT == tl.load(record + TOKEN) >> RING_SHIFT)
-        counter, calls = tl.load(record + COUNTER), tl.load(record + CALLS) + 1
-        tl.debug_barrier()  # Every thread has read the words that are about to change.
-        if is_new:
-            tl.store(shared + STATUS, status | LATCH)
+    status, token = tl.load(shared + STATUS), tl.load(record + TOKEN) | ONE
+    counter, calls = tl.load(record + COUNTER), tl.load(record + CALLS) + 1
+    if ENDS_CALL:  # Calls that had no report may have failed in the ring's other records.
+        is_new = (status != 0) & (status >> RING_SHIFT == token >> RING_SHIFT)
+    else:
+        is_new = (status == token) & (failed > code)
+    tl.debug_barrier()  # Every thread has read the words that are about to change.
+    if is_new:
+        tl.store(shared + STATUS, status | LATCH)
+    if ENDS_CALL:  # noqa: SIM102
         if (status == 0) & (counter != 0) & (tl.load(record + SHARED) != 0):
             tl.store(record + CALLS, calls)
             tl.store(counter.to(tl.pointer_type(tl.int64)), calls)

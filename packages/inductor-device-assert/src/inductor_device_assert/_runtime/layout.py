@@ -10,7 +10,7 @@ thread swaps its record's TOKEN into it, and sets the word of host memory that M
 If another token is there, it records nothing. A record whose SHARED is 0 uses its own STATUS and
 MAILBOX, so a record of zeros is valid.
 
-A one-block kernel may *report* at the end of a call. With no mailbox, it traps on a failure.
+A one-block kernel may *report* on the checks so far. With no mailbox, it traps on a failure.
 Otherwise it sets the status's LATCH bit, after which the token is no record's own. It also counts
 the CALLS that pass, and copies the count to the host memory that COUNTER points to.
 """

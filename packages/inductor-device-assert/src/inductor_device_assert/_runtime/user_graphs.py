@@ -58,20 +58,22 @@ class Capture:
         """The next work can't be skipped or made harmless on the device."""
         self.waits_first = True
         if self.checked:
-            self.warning = (
-                f"a failure may end the CUDA context, since a check is followed by {what}"
-            )
+            self.warning = f"a failure may end the CUDA context, as a check is followed by {what}"
         if writes:
             self.trapping.update(self.checked)
 
+    def failed(self) -> torch.Tensor | None:
+        """Computes, on each replay, whether a check that has been captured so far has failed."""
+        keys = [ring.records[0][FAILURE] for ring in self.checked]
+        return torch.stack(keys).any() if keys else None
+
     def found_inf(self) -> torch.Tensor | None:
-        """For a fused optimizer: computes, on each replay, whether anything has failed so far."""
-        if not (records := [ring.records[0] for ring in self.checked]):
+        """For a fused optimizer, which a failure from before the replay must stop too."""
+        if (failed := self.failed()) is None:
             self.waits_first = True
             return None
         self.has_checked_step = True
-        words = [records[0][STATUS], *(record[FAILURE] for record in records)]
-        return torch.stack(words).any().float()
+        return failed.logical_or(self.checked[0].records[0][STATUS]).float()
 
     def before_replay(self, block: Block | None) -> None:
         if block is None:
