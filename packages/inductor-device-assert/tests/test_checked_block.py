@@ -94,7 +94,15 @@ def test_with_no_handler_it_raises_and_the_model_is_as_before_that_step(device, 
     model, data = Net().to(device), batches(device)
     twin = copy.deepcopy(model)
     data[3][1][0] = math.nan
-    error = failure(partial(train, model, optim.SGD(model.parameters(), 0.1, fused=fused), data))
+    optimizer = optim.SGD(model.parameters(), 0.1, fused=fused)
+
+    def run():
+        train(model, optimizer, data[:2])
+        if device == "cuda":
+            torch.cuda._sleep(10**9)
+        train(model, optimizer, data[2:])
+
+    error = failure(run)
     train(twin, optim.SGD(twin.parameters(), 0.1), data[:3])
     assert error.step == 3 and "in step 3" in "".join(error.__notes__)
     torch.testing.assert_close(model.state_dict(), twin.state_dict())

@@ -83,6 +83,9 @@ class Step:
             if anew or owner in outdated or owner not in self._buffers:
                 self._buffers.pop(owner, None)
                 self._buffers[owner] = Snapshot(modules.facts(owner).buffers)
+        self.call_started()
+
+    def call_started(self) -> None:
         for snapshot in self._buffers.values():
             snapshot.call_started()
 

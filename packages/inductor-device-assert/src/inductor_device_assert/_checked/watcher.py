@@ -126,6 +126,8 @@ class Watcher:
             return place
         if needs_gradient:
             self._last = None
+            if self._unconfirmed:  # If that step has failed, this one's writes are undone with it.
+                self._unconfirmed[-1][0].call_started()
             for x in call.args:
                 if getattr(x, "requires_grad", False) and x.is_leaf:
                     step.leaves[id(x)] = weakref.ref(x)
