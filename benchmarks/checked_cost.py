@@ -3,7 +3,8 @@
 python benchmarks/checked_cost.py [--peers] [part of a name ...]        needs transformers and timm
 
 On a GPU, the steps use bfloat16 autocast. `--peers` adds the variants that need a compile of their
-own: `nan_asserts`, and the `inductor_checked` backend outside any block.
+own: `nan_asserts`, and the `inductor_checked` backend outside any block. `nan_asserts` refuses any
+infinity, even in a healthy step. Its cell then says "alarm".
 """
 
 import sys
@@ -84,7 +85,13 @@ def variants(name, with_peers):
 
 def prepare(name, with_peers):
     steps, blocks = variants(name, with_peers)
-    memory = {}
+    memory, alarms = {}, {}
+    if with_peers:
+        try:
+            steps["nan_asserts"]()
+        except AssertionError:
+            del steps["nan_asserts"]
+            alarms["nan_asserts"] = "alarm"
     for variant, step in steps.items():
         with blocks.get(variant, nullcontext)():
             step()
@@ -102,7 +109,7 @@ def prepare(name, with_peers):
         base, costs = overheads(fast, rounds=6, seconds=0.25, **timing)
         costs |= overheads(slow, rounds=2, seconds=0.01, **timing)[1]
         torch.cuda.empty_cache()
-        cells = [f"{costs[column]:+.1%}" if column in costs else "" for column in COLUMNS]
+        cells = [f"{costs[c]:+.1%}" if c in costs else alarms.get(c, "") for c in COLUMNS]
         cells.append(f"{memory['checked'] / memory['none'] - 1:+.1%}" if ON_GPU else "")
         return f"{name:<18}{base * 1e3:>9.1f}" + "".join(f"{cell:>12}" for cell in cells)
 
