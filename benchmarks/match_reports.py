@@ -116,10 +116,10 @@ def nearest_of_unchanged_size() -> Case:
 
 @report(
     175496,
-    "softmax of an input that was divided in place is wrong when the input is returned too",
+    "softmax repeats an in-place division of an input that is also returned detached",
     versions=("2.11",),
     phase="forward",
-    ops=("softmax", "_softmax", "div_", "div"),
+    ops=("div_", "div", "copy_", "softmax", "_softmax"),
 )
 def softmax_after_division_in_place() -> Case:
     def f(x, y):
