@@ -41,17 +41,16 @@ def compiler(model, by_layer, **options):
     layers = {layer: torch.compile(layer._call_impl, **options) for layer in model.model.layers}
 
     def switch():
-        if model.model.layers[0]._compiled_call_impl is not layers[model.model.layers[0]]:
-            for layer, compiled in layers.items():
-                layer._compiled_call_impl = compiled
+        for layer, compiled in layers.items():
+            vars(layer)["_compiled_call_impl"] = compiled  # As `layer.compile()` does.
         return model
 
     return switch
 
 
-def variants(name, with_peers):
+def variants(name, with_peers, size="gpu" if ON_GPU else "cpu"):
     with torch.device(DEVICE):
-        model, loss_of = MODELS[name]("gpu" if ON_GPU else "cpu")
+        model, loss_of = MODELS[name](size)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
     found_inf = torch.zeros((), device=DEVICE)
 

@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import math
 import pickle
+import random
 import subprocess
 import sys
 import threading
@@ -19,6 +20,7 @@ import torch.nn.functional as F
 from inductor_device_assert import DeviceAssertionError, checked, deferred
 from torch import nn, optim
 from torch._dynamo.utils import counters
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 pytestmark = pytest.mark.native
 
@@ -541,3 +543,123 @@ def test_flex_attentions_mods(device):
         compiled(q, bucket)
     assert (raised.value.values, raised.value.index[2:]) == ({"index": 10**9, "size": 8}, (7, 5))
     torch.testing.assert_close(compiled(q, bucket * 0), want)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+def test_one_bad_element_is_found_in_a_gradient_of_any_size_and_layout(device, dtype):
+    draw = random.Random(0)
+
+    def gradient():
+        rows, columns = draw.choice([(0, 3), (1, 1), (7, 5), (256, 128), (257, 131), (600, 300)])
+        memory = torch.full((2 * rows * columns + 3,), math.nan, dtype=dtype, device=device)
+        start, step = draw.choice([0, 0, 1, 2]), draw.choice([1, 1, 2])
+        x = memory[start : start + step * rows * columns : step].view(rows, columns)
+        return draw.choice([x, x.T]).fill_(torch.finfo(dtype).max)
+
+    for _ in range(12):
+        gradients = [gradient() for _ in range(draw.randint(1, 9))]
+        model = nn.ParameterList(torch.zeros_like(x) for x in gradients)
+        for weight, x in zip(model, gradients, strict=True):
+            weight.grad = x
+        optimizer = optim.SGD(model.parameters(), 0.0)
+        with checked(model):
+            optimizer.step()
+        if (x := gradients[number := draw.randrange(len(gradients))]).numel():
+            at = tuple(draw.choice([0, size - 1, draw.randrange(size)]) for size in x.shape)
+            x[at] = draw.choice([math.nan, math.inf, -math.inf])
+            assert f"`{number}` is not finite" in str(failure(optimizer.step, model))
+
+
+class Codebook(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("codes", torch.zeros(4, 20000).T)
+        self.register_buffer("uses", torch.zeros(70000, dtype=torch.long))
+        self.register_buffer("ones", torch.ones(1).expand(4))
+
+    def forward(self, x):
+        self.codes.data.lerp_(x.mean(0), 0.1)
+        self.uses += 1
+        return super().forward(x * self.ones)
+
+
+def test_large_buffers_are_put_back_too(device):
+    model, errors = Codebook().to(device), []
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    with checked(on_failure=errors.append):
+        for value in [1.0, math.nan, 1.0]:
+            model(torch.full((2, 4), value, device=device)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert len(errors) == 1 and (model.uses == 2).all()
+    torch.testing.assert_close(model.codes, torch.full_like(model.codes, 0.19))
+
+
+@pytest.mark.parametrize("compile", [lambda f: f, torch.compile])
+def test_a_row_with_nothing_to_draw(device, compile):
+    sample, weights = compile(lambda p: torch.multinomial(p * 2, 1)), torch.eye(3, device=device)
+    with checked():
+        assert sample(weights).tolist() == [[0], [1], [2]]
+    weights[1, 1] = 0
+    for block in (nullcontext, deferred):
+        with pytest.raises(DeviceAssertionError, match="all 0") as raised, block(), checked():
+            sample(weights)
+        assert raised.value.index == (1,)
+
+
+class Policy(nn.Linear):
+    def forward(self, x, wrap):
+        mean = super().forward(x).mul(0).sub(1).log()
+        return wrap(mean)
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_distribution_that_refuses_a_nan_is_told_its_cause(device, inside):
+    model, x = Policy(2, 2).to(device), torch.ones(2, device=device)
+    normal = partial(torch.distributions.Normal, scale=1.0, validate_args=True)
+    with pytest.raises(ValueError, match="Expected parameter loc") as raised, checked():
+        optim.SGD(model.parameters()).step()
+        model(x, normal) if inside else normal(model(x, torch.clone))
+    (note,) = raised.value.__notes__
+    assert "log produced a NaN" in note and ".sub(1).log()" in note
+
+
+class Root(nn.Linear):
+    def forward(self, x):
+        return (super().forward(x) * 0).sqrt()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_the_cause_is_found_in_a_checkpoints_backward(device, reentrant):
+    model = nn.Sequential(nn.Linear(2, 2), Root(2, 2)).to(device)
+    model.forward = lambda x: checkpoint(model[1], model[0](x), use_reentrant=reentrant)
+    error = failure(lambda: model(torch.ones(2, device=device)).sum().backward())
+    assert str(error).startswith("the gradient of sqrt") and error.module == "1"
+    assert "apply" not in vars(CheckpointFunction)
+
+
+class Masked(nn.Sequential):
+    def forward(self, x, keep):
+        return self[1](self[0](x)).where(keep, 0)
+
+
+class Log(nn.Module):
+    def forward(self, x):
+        return x + x.detach().log()
+
+
+def test_a_layers_nan_counts_only_if_it_reaches_the_gradients(device):
+    model = Masked(nn.Linear(2, 2), Log()).to(device)
+    nn.init.eye_(model[0].weight), nn.init.zeros_(model[0].bias)
+    model[1].compile()
+    x, optimizer = T([1.0, -1], device=device), optim.SGD(model.parameters(), 0.0)
+
+    def step(keep):
+        model(x, T([True, keep], device=device)).square().sum().backward()
+        optimizer.step()
+
+    with checked():
+        step(keep=False)
+        step(keep=False)
+    error = failure(partial(step, keep=True))
+    assert (str(error), error.module) == ("log produced a NaN", "1")

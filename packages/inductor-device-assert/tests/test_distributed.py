@@ -12,6 +12,7 @@ import datetime, json, sys
 from functools import partial
 import torch, torch.distributed as dist
 from inductor_device_assert import check, checked, deferred
+from inductor_device_assert._checked import world
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
@@ -109,6 +110,40 @@ def in_checked(wrap, rank, compile):
     return first, len(errors), [w.tolist() for w in weights]
 
 
+def uneven(rank):
+    '''Rank 0 runs out of inputs, and at times works alone.'''
+    world.PATIENCE, errors = 1, []
+
+    def steps(model, last_ids):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for last in last_ids:
+            model(torch.tensor([1, last])).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    if rank == 0:
+        with checked(on_failure=errors.append):
+            steps(Net(), [2, 98, 3])
+    model = nn.parallel.DistributedDataParallel(Net())
+    with checked(on_failure=errors.append):
+        with model.join():
+            steps(model, [2, 3, 4, 99, 5] if rank else [97, 2])
+        if rank == 0:
+            steps(Net(), [96, 2])
+        dist.barrier()
+        world.PATIENCE = 200
+        steps(Net(), [2, 95 if rank else 2])
+    return [e.values["index"] for e in errors], model.module.head.weight.tolist()
+
+
+def nan_in_a_sharded_models_input(mesh):
+    model = fully_shard(nn.Linear(2, 2), mesh=mesh)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with checked():
+        model(torch.tensor([1, torch.nan if dist.get_rank() else 1.0])).sum().backward()
+        optimizer.step()
+
+
 def sharded(rank, mesh):
     @torch.compile(fullgraph=True)
     def program(x, total):
@@ -164,6 +199,8 @@ def main(rank, folder):
             for wrap in [nn.parallel.DistributedDataParallel, partial(fully_shard, mesh=mesh)]
             for compile in [lambda model: model, torch.compile]
         ],
+        "uneven": uneven(rank),
+        "input": outcome(partial(nan_in_a_sharded_models_input, mesh)),
         "dtensor": sharded(rank, mesh),
         "plain": collectives(rank),
     }
@@ -195,6 +232,9 @@ def test_every_rank_raises_the_same_error_and_none_hangs(python, tmp_path):
     for first, count, weights in ranks[0]["checked"]:
         assert (first, count) == ([[1, [1], "embed"]], 2)
         assert all(torch.tensor(weight).isfinite().all() for weight in weights)
+    assert [results["uneven"][0] for results in ranks] == [[98, 97, 96, 95], [97, 99, 95]]
+    assert ranks[0]["uneven"][1] == ranks[1]["uneven"][1]
+    assert ranks[0]["input"] == ranks[1]["input"] == [ours, "input `input` holds a NaN", 1, [1]]
     assert ranks[0]["dtensor"][1][0] == ranks[1]["dtensor"][1][0]
     assert [total for _, total in ranks[1]["dtensor"]] == [10, 0, 0]
     assert [results["plain"][2] for results in ranks] == [

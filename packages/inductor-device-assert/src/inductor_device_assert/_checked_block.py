@@ -20,7 +20,7 @@ class checked(ContextDecorator):
 
     Whatever reaches Inductor is compiled with automatic checks. In eager code, indices and
     probabilities are tested, and so are the gradients before each optimizer step. A step that
-    fails changes no weight or optimizer state, and buffers of up to 65,536 elements are put back.
+    fails changes no weight or optimizer state, and the buffers that it wrote are put back.
 
     Args:
         model: The root of module paths. By default, the outermost module that is running.

@@ -7,7 +7,7 @@ To detect a failure, only operands and results are tested:
 
 compiling     for the `backend` or a block: check ops on `operands`, `flex`'s too, and `results`
 graph_breaks  tells which graphs end in a break, where a `held_error` waits for the call's end
-eager_guards  in eager code, with a `range_check` whose kernel is `range_kernel`
+eager_guards  in eager code, by `range_check`, with its `range_kernel` or `finite_kernel`
 floats        finds NaNs in a tensor of any dtype
 scaler        tells when gradients may overflow
 
@@ -19,4 +19,5 @@ cause         follows the bad element back
 saving        writes it all to a folder
 
 `checked()` is a `block`, whose `watcher` follows the `steps` of training and their `buffers`.
+Its ranks are by default those of the `world` that work together.
 """

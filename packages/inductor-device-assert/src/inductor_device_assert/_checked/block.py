@@ -18,6 +18,7 @@ from .._install.patches import Patches
 from .._runtime import optimizers, threads
 from .._runtime.deferred_block import current_block, enter_block, leave_block, open_blocks
 from . import eager_guards, module_calls, modules, watcher
+from .diagnosis import explain
 from .selection import CHECKS, DEFAULT, Selection, names, refuse_unknown_modules
 from .watcher import Watcher
 
@@ -72,14 +73,17 @@ def leave(old: Watcher, outer: Any, raised: BaseException | None, is_alone: bool
     assert block is not None
     error = None
     try:
-        old.join_world(block)
-        block.group = None if is_alone else block.group
+        world = old.join_world(block)
+        if is_alone or (world and not world.leaves_together()):
+            block.group = None
         old.after_step()
         if raised is None:
             old.confirm(block)
             old.test_last_gradients()
         elif hasattr(raised, "lineno") and hasattr(raised, "annotation"):
             old.describe(raised)
+        elif isinstance(raised, ValueError):
+            explain(raised, old.step.last_calls())
         if raised is None or (isinstance(raised, Exception) and raised is not block.agreed):
             error = block.take_error(alone_if_none=raised is not None)
     finally:

@@ -6,21 +6,29 @@ from typing import Any, TypeGuard
 
 import torch
 from torch.nn.parameter import is_lazy
+from torch.utils.weak import WeakIdKeyDictionary
 
-Slot = tuple[dict[str, Any], str]
-"""A module's `_buffers`, and a name in it."""
+_SMALL = 1 << 16
+"""The most elements of a buffer that is copied before any call, even one that does not train."""
+_MAX_BYTES = 1 << 26
+"""In training, a buffer of floats is copied up to this size, and beyond it once it is written.
 
-_MAX_ELEMENTS = 1 << 16
-"""Larger buffers are masks, tables and caches, which are not copied."""
+A write through `.data`, as in a codebook's moving average, can't be seen. But a copy of a huge
+constant table might not fit.
+"""
+_versions = WeakIdKeyDictionary()
+"""Of the other buffers, as they were first seen. Integers are masks and packed weights."""
 
 
 class Snapshot:
-    def __init__(self, slots: list[Slot]) -> None:
-        self._bound = [(*slot, x) for slot in slots if _is_small(x := slot[0].get(slot[1]))]
-        self._lazy = [(b, name) for b, name in slots if "running_" in name and is_lazy(b[name])]
+    def __init__(self, buffers: list[dict[str, Any]], trains: bool) -> None:
+        slots = [(own, name, x) for own in filter(None, buffers) for name, x in own.items()]
+        self._bound = [slot for slot in slots if _is_plain(slot[2])]
+        self._lazy = [(own, name) for own, name, x in slots if "running_" in name and is_lazy(x)]
         groups: dict[object, list[torch.Tensor]] = {}
         for *_, x in self._bound:
-            groups.setdefault((x.dtype, x.get_device(), x.ndim == 0), []).append(x)
+            if x.numel() <= _SMALL or (trains and _may_be_written(x)):
+                groups.setdefault((x.dtype, x.get_device(), x.ndim == 0), []).append(x)
         with torch.no_grad():
             self._copies = [(group, _joined(group)) for group in groups.values()]
         self._versions: list[int] | None = None
@@ -46,7 +54,7 @@ class Snapshot:
             buffers[name] = x
         with torch.inference_mode():
             for buffers, name in self._lazy:  # As a lazy batch norm makes them.
-                if _is_small(made := buffers.get(name)):
+                if _is_plain(made := buffers.get(name)):
                     made.data.fill_(name == "running_var")
             for group, joined in self._copies:
                 for x, old in zip(group, joined.split([x.numel() for x in group]), strict=True):
@@ -55,16 +63,26 @@ class Snapshot:
 
     def floats(self) -> list[torch.Tensor]:
         """As they are now."""
-        now = (buffers.get(name) for buffers, name, _ in self._bound)
-        return [x for x in now if _is_small(x) and x.is_floating_point() and x.itemsize > 1]
+        copied = {id(x) for group, _ in self._copies for x in group}
+        now = (buffers.get(name) for buffers, name, x in self._bound if id(x) in copied)
+        return [x for x in now if _is_plain(x) and x.is_floating_point() and x.itemsize > 1]
 
 
-def _is_small(x: Any) -> TypeGuard[torch.Tensor]:
+def _is_plain(x: Any) -> TypeGuard[torch.Tensor]:
     if type(x) is not torch.Tensor or x.layout != torch.strided or x.is_nested or x.is_quantized:
         return False
-    return (
-        0 < x.numel() <= _MAX_ELEMENTS and not (x.is_inference() or x.is_meta) and x.is_contiguous()
-    )
+    return x.numel() > 0 and not (x.is_inference() or x.is_meta or _overlaps(x))
+
+
+def _overlaps(x: torch.Tensor) -> bool:
+    """An expanded tensor can't be written to."""
+    return not x.is_contiguous() and 0 in x.stride()
+
+
+def _may_be_written(x: torch.Tensor) -> bool:
+    if x.is_floating_point() and x.itemsize > 1 and x.nbytes <= _MAX_BYTES:
+        return True
+    return _versions.setdefault(x, x._version) != x._version
 
 
 def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:

@@ -95,6 +95,10 @@ class Recording:
         """Why it can't run again."""
         return None
 
+    def is_intact(self) -> bool:
+        """Whether its arguments are known to be as they were."""
+        return True
+
     def note_seeds(self, counts: dict[torch.device, int]) -> None:
         if not threads.may_be_capturing():
             self.starts.update((seeds.position(device), count) for device, count in counts.items())

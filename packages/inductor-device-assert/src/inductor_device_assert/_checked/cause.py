@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._ir.fx import named
 from .._ir.place import Place
-from .floats import widened
+from .floats import first_true, widened
 from .tracer import Op, Tracer, Value, written_by
 
 Index = tuple[int, ...]
@@ -53,7 +53,7 @@ def first_bad(value: Value, counts_infinity: bool) -> Element | None:
     x = widened(value.tensor)
     for bad in (x.isnan(), x.isinf())[: 1 + counts_infinity]:
         if bad.any():
-            return Element(value, unravel(int(bad.flatten().to(torch.uint8).argmax()), x.shape))
+            return Element(value, unravel(first_true(bad), x.shape))
     return None
 
 

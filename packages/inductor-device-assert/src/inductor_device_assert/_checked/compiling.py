@@ -24,7 +24,8 @@ from .._ir.fx import all_nodes
 from .._ir.place import Place
 from .._lowering import exposure
 from .._lowering.client import Client
-from . import scaler, watcher
+from . import modules, scaler, watcher
+from .calls import this_thread
 from .graph_breaks import ends_in_break, is_partial
 from .graph_calls import Traced, input_names
 from .operands import add_operand_checks, add_probability_checks
@@ -104,9 +105,10 @@ def _for_graph(selection: Selection, gm: GraphModule) -> Selection:
     has_gradient = [getattr(x, "requires_grad", False) for x in examples]
     crosses = is_partial(gm)
     # A result with no gradient, such as a metric, does no harm to training. Inside a block, nor
-    # does one that crosses a graph break, unless it reaches the gradients.
+    # does one that goes on to the rest of the model, unless it reaches the gradients.
     untested = [n for n, has in enumerate(has_gradient) if not has and any(has_gradient)]
-    if crosses and selection.by_block and (any(has_gradient) or _is_in_training()):
+    goes_on = crosses or (any(has_gradient) and _is_one_layer(selection))
+    if goes_on and selection.by_block and (any(has_gradient) or _is_in_training()):
         untested = list(range(len(examples)))
     return replace(
         selection,
@@ -116,6 +118,15 @@ def _for_graph(selection: Selection, gm: GraphModule) -> Selection:
         ends_in_break=ends_in_break(gm),
         untested=tuple(untested),
     )
+
+
+def _is_one_layer(selection: Selection) -> bool:
+    """Whether the graph is a part of a model whose second run would find a NaN's layer."""
+    model = getattr(this_thread.call, "module", None)
+    if model is None or not this_thread.call.may_run_again:
+        return False
+    is_inner = any(modules.unwrapped(module) is not model for module in modules.running())
+    return is_inner and selection.kinds == ("nan",)
 
 
 def _is_in_training() -> bool:
@@ -149,4 +160,5 @@ def add_guard(original: Function, builder: GuardBuilder, guard: Guard) -> None:
 
 
 def _is_stale(selection: Selection | None) -> bool:
-    return selection != _selected_by_block() and exposure.may_compile_here()
+    now = _selected_by_block()
+    return now is not selection and now != selection and exposure.may_compile_here()

@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 from torch.autograd.graph import Node
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from .._capture.second_run import WithoutDynamo
+from .._install.patches import Function, Patches
 from .._ir.site import Site
 from .._runtime import threads
 from .._runtime.deferred_block import OutsideAnyBlock
@@ -46,6 +48,8 @@ def diagnose(calls: Sequence[Recording], in_backward: bool, counts_infinity: boo
                         return cause
             except (Exception, Stopped) as error:
                 why = f"The call could not run again to find the cause: {error}".partition("\n")[0]
+                if call.is_intact() and (cause := _bad_argument(call)):
+                    return replace(cause, call=call)
             why = _FROM_LATER if run.was_given_bad_gradient and why is _NOT_AGAIN else why
     return why
 
@@ -77,8 +81,37 @@ def _leaving_no_trace(tracer: Tracer) -> Iterator[None]:
             stack.enter_context(context)
         stack.callback(setattr, this_thread, "is_rerunning", this_thread.is_rerunning)
         stack.callback(tracer.undo)
+        stack.callback((patches := Patches()).undo)
+        patches.wrap(CheckpointFunction, "apply", _not_reentrant)
         this_thread.is_rerunning = True
         yield
+
+
+def _not_reentrant(original: Function, function: Function, keeps_rng: bool, *args: Any) -> Any:
+    """A reentrant checkpoint's backward would add to the weights' gradients."""
+    if not this_thread.is_rerunning:
+        return original(function, keeps_rng, *args)
+    return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=keeps_rng)
+
+
+def _bad_argument(call: Recording) -> Cause | None:
+    """This much can be found with no second run."""
+    for name, x in zip(call.names(), call.args, strict=True):
+        has_memory = type(x) is torch.Tensor and is_inexact(x) and x.untyped_storage().nbytes()
+        if has_memory and not x.requires_grad and (found := first_bad(Value(x, 0), False)):
+            return Cause(f"input `{name}` holds a NaN", call.place, found.index, None, True)
+    return None
+
+
+@threads.untraced
+def explain(error: ValueError, calls: Sequence[Recording]) -> None:
+    """`torch.distributions` refuses a NaN before it reaches any result. Add where it began."""
+    is_new = not vars(error).get("is_explained")
+    if is_new and "to satisfy the constraint" in str(error) and "nan" in str(error):
+        vars(error)["is_explained"] = True
+        if isinstance(found := diagnose(calls, False, False), Cause):
+            cause = error_for(Failure(Site((found.message,))), found)
+            error.add_note("\n".join([f"  {cause}", *getattr(cause, "__notes__", ())]))
 
 
 class _SecondRun:
@@ -102,6 +135,8 @@ class _SecondRun:
             suspects = [self.tracer.value(x) for x in results if is_inexact(x)]
         except Stopped as error:
             stopped = error
+        except ValueError as error:  # As from `torch.distributions`, which tests its arguments.
+            stopped, suspects = Stopped(error), self.tracer.compared[-1:]
         with torch.no_grad():
             if cause := self._first_cause(
                 [*suspects, *self.tracer.kept], backward or counts_infinity

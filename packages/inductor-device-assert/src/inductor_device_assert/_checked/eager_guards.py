@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch._C import DispatchKey
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._error import DeviceAssertionError
 from .._install.patches import Patches
@@ -26,6 +25,8 @@ from .calls import this_thread
 from .cause import Cause, Index
 from .diagnosis import diagnose, error_for
 from .range_check import require
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def _guarded_ops() -> Iterator[OpOverload]:
@@ -74,25 +75,39 @@ def _guard(op: OpOverload, original: Any, keys: Any, *args: Any, **kwargs: Any) 
         try:
             return original(keys, *args, **kwargs)
         except (IndexError, RuntimeError):
-            if not any(limits.outside().any() for limits in _ranges(op, args, kwargs)):
+            found = [*_ranges(op, args, kwargs), *_row_totals(name, args[0])]
+            if not any(limits.outside().any() for limits in found):
                 raise
-    is_training = torch.is_grad_enabled() and any(
-        getattr(x, "requires_grad", False) for x in tree_leaves(args)
-    )
-    line, module = modules.users_line(), next(modules.running(), None)
-    harmless = {}
-    if active.covers(module):
-        with active.place_of(is_training):
-            for limits in _ranges(op, args, kwargs):
-                context = name, limits.high, line, module, this_thread.call, active.step
-                harmless[id(limits.tensor)] = require(limits, partial(_error, *context))
-    args, kwargs = tree_map_only(torch.Tensor, lambda x: harmless.get(id(x), x), (args, kwargs))
+    if not active.covers(module := next(modules.running(), None)):
+        return original(keys, *args, **kwargs)
+    is_training = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in args)
+    with active.place_of(is_training):
+        where = modules.users_line(), module, this_thread.call, active.step
+        for limits in _ranges(op, args, kwargs):
+            harmless = require(limits, partial(_error, name, limits.high, *where))
+            args = _replaced(args, limits.tensor, harmless)
+            kwargs = {key: harmless if x is limits.tensor else x for key, x in kwargs.items()}
+        for limits in _row_totals(name, args[0]):
+            is_kept = require(limits, partial(_error, name, limits.high, *where)) == limits.tensor
+            args = args[0].where(is_kept[..., None], 1), *args[1:]
     return original(keys, *args, **kwargs)
+
+
+def _replaced(x: Any, old: torch.Tensor, new: torch.Tensor) -> Any:
+    if type(x) in (list, tuple):
+        return type(x)([_replaced(item, old, new) for item in x])
+    return new if x is old else x
+
+
+def _row_totals(name: str, x: torch.Tensor) -> list[rules.Range]:
+    """For each row of `multinomial`, whether it has anything to draw."""
+    is_valid = name == "multinomial" and type(x) in _PLAIN and x.is_floating_point() and x.ndim
+    return [rules.Range(x.any(-1).long(), 1, 1, 1)] if is_valid and x.numel() else []
 
 
 def _ranges(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[rules.Range]:
     found = rules.ranges(op, args, kwargs)
-    return [r for r in found if type(r.tensor) in (torch.Tensor, torch.nn.Parameter)]
+    return [r for r in found if type(r.tensor) in _PLAIN]
 
 
 def _error(
@@ -103,6 +118,8 @@ def _error(
     if name in rules.INDEXING:
         message, values = rules.BAD_INDEX.format(rules.in_users_words(name)), {"index": value}
         values["size"] = high + 1
+    elif isinstance(value, int):
+        message, values = rules.NO_WEIGHT, {}
     else:
         message, values = rules.bad_probability(name), {"value": value}
     failure = Failure(Site((message,), place, values=dict.fromkeys(values, "")), index, values)

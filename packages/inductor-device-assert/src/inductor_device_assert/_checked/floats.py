@@ -26,6 +26,11 @@ def is_finite(x: torch.Tensor) -> bool:
     return bool(widened(x).isfinite().all())
 
 
+def first_true(mask: torch.Tensor) -> int:
+    """Its position, as if the mask were flat."""
+    return int(mask.flatten().to(torch.uint8).argmax())
+
+
 def tensors_in(tree: object) -> Iterator[torch.Tensor]:
     return (x for x in tree_leaves(tree) if isinstance(x, torch.Tensor))
 

@@ -101,7 +101,7 @@ class GraphCall(Recording):
     def returned(self, results: Any) -> None:
         selection = self._traced.selection
         if self.within is not None and not selection.is_partial:
-            self.within.tested = results
+            self.within.tested = [x for n, x in enumerate(results) if n not in selection.untested]
         if not (selection.tests_gradients and torch.is_grad_enabled()):
             return
         ends = [(n, x) for n, x in enumerate(results) if getattr(x, "grad_fn", None) is not None]

@@ -77,9 +77,12 @@ class ModuleCall(Recording):
         names = {n: path[0].key + keystr(path[1:]) for path, n in tree_flatten_with_path(given)[0]}  # type: ignore[attr-defined]
         return [names.get(number, "an argument") for number in range(len(self.args))]
 
-    def obstacle(self) -> str | None:
+    def is_intact(self) -> bool:
         pairs = zip(self._versions, self._current_versions(), strict=True)
-        if any(now is not None and now != then for then, now in pairs):
+        return all(now is None or now == then for then, now in pairs)
+
+    def obstacle(self) -> str | None:
+        if not self.is_intact():
             return "an argument has been changed in place"
         return modules.facts(self.module).obstacle
 
@@ -140,7 +143,7 @@ def _start(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, ModuleCall, 
         any(weight.requires_grad for weight in module.parameters())
         or any(getattr(x, "requires_grad", False) for x in call.args)
     )
-    is_stateful = call.is_model or modules.facts(call.module).buffers
+    is_stateful = call.is_model or any(modules.facts(call.module).buffers)
     return (active, call, needs_gradient) if needs_gradient or is_stateful else None
 
 
@@ -153,9 +156,10 @@ def install(patches: Patches) -> None:
     setattr(nn.Module, _NAME, _OUTERMOST)
     patches.on_undo(lambda: setattr(nn.Module, _NAME, None))
     modules.forget_facts()
-    patches.on_undo(register_module_module_registration_hook(_forget).remove)
+    patches.on_undo(register_module_module_registration_hook(_adding_module).remove)
 
 
 @threads.untraced
-def _forget(*_: object) -> None:
-    modules.forget_facts()
+def _adding_module(parent: nn.Module, *_: object) -> None:
+    """Slicing a `ModuleList` comes here too, as many models do in each call."""
+    modules.forget_facts(parent)

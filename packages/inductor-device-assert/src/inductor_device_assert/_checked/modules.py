@@ -5,14 +5,13 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from types import FrameType
-from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import nn
 from torch._dynamo import OptimizedModule
 
 from .._ir.place import Place, is_library
-from .buffers import Slot
 
 # By id, since the code that Dynamo generates has no hash.
 _MODULE_CALLS = {id(nn.Module._call_impl.__code__), id(nn.Module._wrapped_call_impl.__code__)}
@@ -65,26 +64,32 @@ class Facts(NamedTuple):
     """About an outermost module. Finding them takes too long to do on each call."""
 
     has_parameters: bool
-    buffers: list[Slot]
+    buffers: list[dict[str, Any]]
+    """The `_buffers` of each module in it."""
+    paths: dict[int, str]
+    """By id, so as not to keep the module alive."""
     obstacle: str | None
     """Why it can't run again."""
 
 
 _facts: WeakKeyDictionary[nn.Module, Facts] = WeakKeyDictionary()
+_described: WeakSet[nn.Module] = WeakSet()
+"""The modules inside those."""
 
 
 def facts(module: nn.Module) -> Facts:
     if (known := _facts.get(module)) is None:
-        weights, inner = list(module.parameters()), list(module.modules())
+        weights, inner = list(module.parameters()), paths(module)
         is_shared = any(hasattr(x, "device_mesh") or hasattr(x, "_fsdp_flattened") for x in weights)
         is_shared |= any(isinstance(m, nn.SyncBatchNorm) for m in inner)
-        buffers = [
-            (m._buffers, n) for m in inner if isinstance(m._buffers, dict) for n in m._buffers
-        ]
+        buffers = [m._buffers for m in inner if isinstance(m._buffers, dict)]
         obstacle = "it would need the other ranks" if is_shared else None
-        known = _facts[module] = Facts(bool(weights), buffers, obstacle)
+        _described.update(inner)
+        by_id = {id(m): path for m, path in inner.items()}
+        known = _facts[module] = Facts(bool(weights), buffers, by_id, obstacle)
     return known
 
 
-def forget_facts() -> None:
-    _facts.clear()
+def forget_facts(changed: nn.Module | None = None) -> None:
+    if changed is None or changed in _described:
+        _facts.clear()

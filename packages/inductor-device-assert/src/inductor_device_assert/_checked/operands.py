@@ -80,6 +80,8 @@ def add_probability_checks(gm: GraphModule, selection: Selection) -> None:
                     node, operator.and_, add(node, torch.ge, x, 0), add(node, torch.le, x, high)
                 )
                 _assert(node, ok, rules.bad_probability(name), value=x)
+                if name == "multinomial":
+                    _assert(node, add(node, torch.any, x, -1), rules.NO_WEIGHT)
     gm.recompile()
 
 

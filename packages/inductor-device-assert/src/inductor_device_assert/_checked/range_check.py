@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import functools
+import math
 import threading
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,10 +17,13 @@ from .._runtime.deferred_block import current_block
 from .._runtime.failure import Failure
 from .._runtime.guard import this_thread
 from .cause import Index, unravel
+from .floats import first_true, is_finite, widened
 from .rules import Range
 
 MakeError = Callable[[Index, Any], BaseException]
 """Is given the first element outside the range, and its value."""
+Kernel = Callable[[torch.Tensor], Any]
+"""Launches a check, given the record for its failure."""
 
 
 class _Check:
@@ -54,16 +58,16 @@ def require(limits: Range, make_error: MakeError) -> torch.Tensor:
     """Returns the tensor with its bad elements made harmless, if the caller is to go on."""
     x, check = limits.tensor, _Check(limits.tensor.shape, make_error)
     if x.is_cuda and x.numel():
-        _thread.check = check
-        try:
-            harmless = _launcher(x.device, x.is_floating_point())([limits])
-        finally:
-            _thread.check = None
+        from . import range_kernel
+
+        harmless = _on_gpu(
+            partial(range_kernel.check, limits), check, x.device, x.is_floating_point()
+        )
         # A probability keeps its gradient.
         return x.where(harmless == x, harmless) if x.requires_grad else harmless
     if not (outside := limits.outside()).any():
         return x
-    flat = int(outside.flatten().to(torch.uint8).argmax())
+    flat = first_true(outside)
     values = {"value": x.flatten()[flat].item()}
     failure = Failure(_site(x.is_floating_point()), (flat,), values, call=check)
     if block := current_block():
@@ -74,20 +78,39 @@ def require(limits: Range, make_error: MakeError) -> torch.Tensor:
     return x.masked_fill(outside, limits.safe)
 
 
-@functools.cache
-def _launcher(device: torch.device, is_float: bool) -> Callable[[list[Any]], torch.Tensor]:
+def require_finite(tensors: list[torch.Tensor], make_error: MakeError) -> None:
+    """They have one device and dtype. The error's index is the number of the first bad one."""
+    if tensors[0].is_cuda:
+        from . import finite_kernel
+
+        check = _Check(torch.Size([len(tensors)]), make_error)
+        _on_gpu(partial(finite_kernel.check, tensors), check, tensors[0].device, is_float=False)
+    # A sum is the CPU's fastest pass, but may overflow.
+    elif not math.isfinite(sum(widened(x).sum().item() for x in tensors)):
+        is_bad = torch.tensor([not is_finite(x) for x in tensors], device="cpu")
+        require(Range(is_bad.long(), 0, 0, 0), make_error)
+
+
+def _on_gpu(kernel: Kernel, check: _Check, device: torch.device, is_float: bool) -> Any:
+    _thread.check = check
+    try:
+        return _launcher(device, is_float)([kernel])
+    finally:
+        _thread.check = None
+
+
+@cache
+def _launcher(device: torch.device, is_float: bool) -> Callable[[list[Kernel]], Any]:
     from . import range_kernel
 
-    def launch(args: list[Any]) -> torch.Tensor:
-        limits: Range = args[0]
-        x = limits.tensor.contiguous()
-        harmless, words = torch.empty_like(x), record()
+    def launch(args: list[Kernel]) -> Any:
+        words = record()
         with torch.cuda._DeviceGuard(device.index):
-            range_kernel.check(x, harmless, words, limits)
+            result = args[0](words)
             mark(True)
             if this_thread.running.reports:
                 range_kernel.report(words)
-        return harmless
+        return result
 
     graph = Graph([encode(_site(is_float))], lambda: _thread.check, str(device), rehearsal=False)
     return graph.guard(launch)

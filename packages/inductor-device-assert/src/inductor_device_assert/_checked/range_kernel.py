@@ -37,10 +37,13 @@ def _report(record: tl.tensor) -> None:
     tl.device_assert(trap == 0, "an index, a probability or a gradient is out of range")
 
 
-def check(x: torch.Tensor, harmless: torch.Tensor, record: torch.Tensor, limits: Range) -> None:
+def check(limits: Range, record: torch.Tensor) -> torch.Tensor:
+    """Returns the tensor with its bad elements made harmless."""
+    harmless = torch.empty_like(x := limits.tensor.contiguous())
     ignored = limits.low if limits.ignored is None else limits.ignored
     blocks = -(-x.numel() // BLOCK.value)
     _check[blocks,](x, harmless, record, x.numel(), limits.low, limits.high, ignored, limits.safe)
+    return harmless
 
 
 def report(record: torch.Tensor) -> None:

@@ -173,5 +173,4 @@ def _unshaped(node: Any) -> Node:
 
 
 def is_float(node: Node) -> bool:
-    value = node.meta.get("val")
-    return is_inexact(value)
+    return is_inexact(node.meta.get("val"))

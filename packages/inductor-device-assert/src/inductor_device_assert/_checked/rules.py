@@ -31,6 +31,7 @@ PROBABILITIES = {
 """By op, the most that eager allows of a probability, weight or rate. The least is 0."""
 
 BAD_INDEX = "index {{index}} is out of range for {}, whose size is {{size}}"
+NO_WEIGHT = "multinomial was given a row of weights that are all 0"
 
 
 def bad_probability(op: str) -> str:

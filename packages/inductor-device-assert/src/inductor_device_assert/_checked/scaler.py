@@ -26,7 +26,7 @@ is_needed = False
 _scaled_passes: deque[int] = deque(maxlen=64)
 _traced: WeakSet[GradScaler] = WeakSet()
 """Those that compiled code uses, which can't say which backward passes are theirs."""
-_readings: WeakKeyDictionary[GradScaler, list[Any]] = WeakKeyDictionary()
+_readings: WeakKeyDictionary[GradScaler, tuple[bool, threads.HostCopy]] = WeakKeyDictionary()
 
 
 def is_scaled_backward() -> bool:
@@ -71,12 +71,10 @@ def _can_help(scaler: GradScaler) -> bool:
         return True
     if not scale.is_cuda:
         return bool(scale >= LEAST_SCALE)
-    known, copy, copied = _readings.get(scaler) or (True, None, None)
-    if copied is None or copied.query():
-        known = known if copy is None else copy.tolist() >= LEAST_SCALE
-        copy, copied = scale.to("cpu", non_blocking=True), torch.cuda.Event()
-        copied.record(threads.stream_object(scale.device))
-        _readings[scaler] = [known, copy, copied]
+    known, copy = _readings.get(scaler) or (True, None)
+    if copy is None or copy.has_arrived:
+        known = copy is None or copy.value() >= LEAST_SCALE
+        _readings[scaler] = known, threads.HostCopy(scale)
     return known
 
 

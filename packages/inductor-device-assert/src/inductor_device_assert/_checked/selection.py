@@ -40,7 +40,7 @@ class Selection:
     @property
     def tests_gradients(self) -> bool:
         """A block tests them once for each step, which costs less than a test in each graph."""
-        return bool(self.kinds) and not self.by_block
+        return not self.by_block and bool(self.kinds)
 
     def covers(self, meta: Mapping[str, object]) -> bool:
         return self.modules is None or any(matches(p, module_of(meta)) for p in self.modules)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._foreach_utils import _group_tensors_by_device_and_dtype
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._ir.site import Site
@@ -23,7 +24,7 @@ from .calls import Earlier, Recording
 from .cause import Cause, Index
 from .diagnosis import diagnose, error_for
 from .floats import is_inexact
-from .range_check import require
+from .range_check import require, require_finite
 from .rules import Range
 
 _MAX_CALLS, _MAX_CALLS_AT_FIRST = 256, 16
@@ -82,7 +83,7 @@ class Step:
         for owner in dict.fromkeys([*outdated, module]):
             if anew or owner in outdated or owner not in self._buffers:
                 self._buffers.pop(owner, None)
-                self._buffers[owner] = Snapshot(modules.facts(owner).buffers)
+                self._buffers[owner] = Snapshot(modules.facts(owner).buffers, self.has_started)
         self.call_started()
 
     def call_started(self) -> None:
@@ -101,32 +102,22 @@ class Step:
     def test_buffers(self) -> None:
         """After a call that got no backward pass, whose NaN would not show in the gradients."""
         for snapshot in self._buffers.values() if self._started > self._finished else ():
-            for device in {x.device for x in snapshot.floats()}:
-                largest = [x.max().float() for x in snapshot.floats() if x.device == device]
-                limits = Range(torch.stack(largest), -math.inf, math.inf, 0.0)
+            largest = [x.max().float() for x in snapshot.floats()]
+            for device in {x.device for x in largest}:
+                stacked = torch.stack([x for x in largest if x.device == device])
+                limits = Range(stacked, -math.inf, math.inf, 0.0)
                 require(limits, partial(self._forward_error, "a buffer holds a NaN"))
 
     def test_gradients(self, weights: Iterable[torch.Tensor]) -> None:
-        groups: dict[object, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+        owners, gradients = [], []
         for weight in weights:
             if (x := weight.grad) is not None:
-                x = _plain(x) if type(x) is not torch.Tensor or x.is_sparse or x.is_complex() else x
-                if x.numel():
-                    groups.setdefault((x.get_device(), x.dtype), []).append((weight, x))
-        for pairs in groups.values():
-            owners, gradients = zip(*pairs, strict=True)
-            if gradients[0].is_cuda:
-                largest = torch.stack(torch._foreach_norm(gradients, math.inf))
-            elif math.isfinite(torch.stack([x.sum() for x in gradients]).sum()):
-                continue  # A sum is the CPU's fastest pass, but may overflow.
-            else:
-                largest = torch.stack([x.abs().max() for x in gradients])
-            if largest.dtype == torch.float64:
-                largest = largest - largest
-            limits = Range(
-                largest, 0.0, min(torch.finfo(largest.dtype).max, torch.finfo().max), 0.0
-            )
-            require(limits, partial(self._gradient_error, owners))
+                owners.append(weight)
+                gradients.append(x if type(x) is torch.Tensor and not x.is_sparse else _plain(x))
+        groups: Any = gradients and _group_tensors_by_device_and_dtype([gradients], True)  # type: ignore[list-item]
+        for (_, dtype), ((group,), numbers) in groups.items() if groups else ():
+            make_error = partial(self._gradient_error, owners, numbers)
+            require_finite(list(map(_plain, group)) if dtype.is_complex else group, make_error)
 
     def test_loss(self, loss: torch.Tensor) -> None:
         """Under a `GradScaler`, whose scale has no part in this."""
@@ -135,11 +126,11 @@ class Step:
             partial(self._forward_error, "the loss is a NaN"),
         )
 
-    def _gradient_error(self, weights: Any, index: Index, _: object) -> BaseException:
-        calls = self.last_calls()
+    def _gradient_error(self, weights: Any, numbers: Any, index: Index, _: object) -> BaseException:
+        calls, weight = self.last_calls(), weights[numbers[index[0]]]
         roots = (root for root in (self.root, *(call.root for call in calls)) if root is not None)
         named = (pair for root in roots for pair in root.named_parameters())
-        name = next((f"`{name}`" for name, x in named if x is weights[index[0]]), "a weight")
+        name = next((f"`{name}`" for name, x in named if x is weight), "a weight")
         return self._error(f"the gradient of {name} is not finite", calls, in_backward=True)
 
     def _forward_error(self, message: str, *_: object) -> BaseException:

@@ -105,6 +105,8 @@ class Tracer(TorchDispatchMode):
         self.writers: defaultdict[int, list[Op]] = defaultdict(list)
         self.kept: list[Value] = []
         """The bad values that were chosen from, hidden, or written to older tensors."""
+        self.compared: list[Value] = []
+        """The last bad value from which an op made booleans."""
         self._clock = itertools.count()
         self._outer_task = torch._C._current_graph_task_id()
         self._scalar: Value | None = None
@@ -193,6 +195,8 @@ class Tracer(TorchDispatchMode):
             for value in filter(None, record.results):
                 self.writers[value.key].append(record)
             self.kept += self._bad(from_before)
+        if getattr(result, "dtype", None) == torch.bool:
+            self.compared = self._bad(args[:1]) or self.compared
         if isinstance(result, float) and result != result:
             self._scalar = next(iter(self._bad(args[:1])), None)
         if rules.family(op) in _CHOOSING and not all(map(is_inexact, results)):

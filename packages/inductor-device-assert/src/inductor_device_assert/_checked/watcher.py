@@ -21,14 +21,16 @@ from .._ir.site import Site
 from .._runtime import threads
 from .._runtime.deferred_block import Block, OutsideAnyBlock, current_block
 from .._runtime.failure import Failure
+from .._runtime.optimizers import weights_of
 from . import modules
 from .calls import Recording, this_thread
-from .diagnosis import diagnose, error_for
+from .diagnosis import diagnose, error_for, explain
 from .floats import is_inexact, leaves, widened
 from .range_check import require
 from .rules import Range
 from .selection import Selection, matches
 from .steps import Step
+from .world import World
 
 MAX_FAILURES = 100
 
@@ -38,7 +40,7 @@ def is_plain_eager() -> bool:
     thread = this_thread
     if thread.graph_call is not None or thread.is_rerunning or torch.compiler.is_compiling():
         return False
-    is_in_backward = torch._C._current_graph_task_id() >= 0 and not torch.is_grad_enabled()
+    is_in_backward = threads.in_backward() and not torch.is_grad_enabled()
     is_transformed = torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
     return not (is_in_backward or is_transformed or TracingContext.try_get() or _is_faking())
 
@@ -59,14 +61,15 @@ class Watcher:
         on_failure: Callable[[BaseException], object] | None,
         save_to: Path | None,
     ) -> None:
-        self.root, self.selection, self._group = root, selection, group
+        self.root, self.selection = root, selection
+        self._world = World() if group is None else None
         self._on_failure, self.goes_on = on_failure, on_failure is not None
         self._new_step = partial(Step, root=root, save_to=save_to)
         self.step = self._new_step(0, is_first=True)
         self.is_stepping = False
         self.ends = 0
         """How often `end_step` has been called."""
-        self._unconfirmed: deque[tuple[Step, torch.Tensor, Any]] = deque()
+        self._unconfirmed: deque[tuple[Step, threads.HostCopy]] = deque()
         """The steps that a device is to skip if they failed, with a copy of what it will go by."""
         self._last: Step | None = None
         """The step that has just ended. One backward pass may serve several optimizers."""
@@ -82,7 +85,7 @@ class Watcher:
         if (patterns := self.selection.modules) is None:
             return True
         root = self.root or (this_thread.call and this_thread.call.root)
-        path = modules.paths(root).get(module) if module is not None else None
+        path = modules.facts(root).paths.get(id(module)) if root is not None else None
         return any(matches(pattern, path) for pattern in patterns)
 
     def place_of(self, needs_gradient: bool) -> AbstractContextManager[Any]:
@@ -92,18 +95,17 @@ class Watcher:
             return nullcontext()
         self.join_world(block)
         self.confirm(block)
-        in_backward = torch._C._current_graph_task_id() >= 0
-        if needs_gradient or in_backward or self.is_stepping or self.step.has_started:
+        if needs_gradient or threads.in_backward() or self.is_stepping or self.step.has_started:
             return nullcontext()
         is_deferred = len(block.outer_groups) > len(_open.get())
         return nullcontext() if is_deferred or threads.may_be_capturing() else block.suspended()
 
-    def join_world(self, block: Block) -> None:
-        """The default group may be made after the block has begun, and destroyed before it ends."""
-        if self._group is None and len(block.outer_groups) <= len(_open.get()):
-            dist = torch.distributed
-            has_others = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-            block.group = dist.group.WORLD if has_others else None
+    def join_world(self, block: Block) -> World | None:
+        """Returns the world if that is the block's group, for want of another."""
+        if self._world is None or len(block.outer_groups) > len(_open.get()):
+            return None
+        block.group = self._world.group()
+        return block.group and self._world
 
     def run(self, call: Any, needs_gradient: bool, function: Any, args: Any, kwargs: Any) -> Any:
         """Make an outermost call."""
@@ -111,6 +113,9 @@ class Watcher:
             this_thread.call = call
             try:
                 results = function(*args, **kwargs)
+            except ValueError as error:
+                explain(error, [call])
+                raise
             finally:
                 this_thread.call = None
                 self.step.call_ended()
@@ -122,10 +127,12 @@ class Watcher:
         place, module = self.place_of(needs_gradient), getattr(call, "module", None)
         step = call.step = self.step
         call.may_overflow = step.is_scaled and not needs_gradient
-        if torch._C._current_graph_task_id() >= 0 or (self.is_stepping and not needs_gradient):
+        if threads.in_backward() or (self.is_stepping and not needs_gradient):
             return place
         if needs_gradient:
             self._last = None
+            if self._world and not step.has_started:
+                self._world.start_step()
             if self._unconfirmed:  # If that step has failed, this one's writes are undone with it.
                 self._unconfirmed[-1][0].call_started()
             for x in call.args:
@@ -167,8 +174,11 @@ class Watcher:
     def end_step(self, optimizer: Any, protect: Callable[[], torch.Tensor | None]) -> None:
         block = current_block()
         assert block is not None
-        self.join_world(block)
+        world = self.join_world(block)
         self.confirm(block)
+        if world and not world.steps_together(optimizer):
+            # The other ranks would take part in raising a failure that was found later.
+            block.group, protect = None, block.raise_if_failed
         self.ends += 1
         self.is_stepping, optimizers = True, {id(optimizer): optimizer}
         if self._last is not None and id(optimizer) not in self._optimizers:
@@ -185,7 +195,7 @@ class Watcher:
             if "nan" in self.selection.checks:
                 step.test_buffers()
                 if not step.is_scaled:
-                    step.test_gradients(w for each in optimizers.values() for w in _weights(each))
+                    step.test_gradients(w for each in optimizers.values() for w in weights_of(each))
             flag = protect()
         except Exception as error:
             if error is not block.agreed or not self.goes_on:
@@ -197,9 +207,7 @@ class Watcher:
             if flag is None:
                 self._failures[step.optimizer] = 0
             else:
-                copy, copied = flag.to("cpu", non_blocking=True), torch.cuda.Event()
-                copied.record(threads.stream_object(flag.device))
-                self._unconfirmed.append((step, copy, copied))
+                self._unconfirmed.append((step, threads.HostCopy(flag)))
         finally:
             if step is self.step:
                 self._last, self.step = step, self._new_step(step.number)
@@ -207,7 +215,7 @@ class Watcher:
 
     def _skip(self, optimizer: Any) -> None:
         """A hook can't stop an optimizer, but one leaves alone a weight that has no gradient."""
-        for weight in _weights(optimizer):
+        for weight in weights_of(optimizer):
             if weight.grad is not None:
                 self._hidden.append((weight, weight.grad))
                 weight.grad = None
@@ -226,15 +234,12 @@ class Watcher:
         failure would skip that too. The device has the optimizer's work to do meanwhile.
         """
         while self._unconfirmed and not threads.may_be_capturing():
-            step, copy, copied = self._unconfirmed[0]
-            if not copied.query():
-                if not self.goes_on or self.is_stepping:
-                    return
-                copied.synchronize()
-            if not copy.tolist():
+            step, skipped = self._unconfirmed[0]
+            may_report = self.goes_on and not self.is_stepping
+            if (may_report or skipped.has_arrived) and not skipped.value():
                 self._unconfirmed.popleft()
                 self._failures[step.optimizer] = 0
-            elif not self.goes_on or self.is_stepping:
+            elif not may_report:
                 return
             elif error := block.take_error():
                 self.report(error, step)
@@ -262,7 +267,7 @@ class Watcher:
 
     def _failed_steps(self) -> list[Step]:
         """The one that failed, and those that were skipped after it."""
-        skipped = [step for step, copy, _ in self._unconfirmed if copy.tolist()]
+        skipped = [step for step, flag in self._unconfirmed if flag.value()]
         return [*skipped, *([self._last] if self.is_stepping and self._last else []), self.step]
 
     def describe(self, error: BaseException) -> None:
@@ -278,10 +283,6 @@ class Watcher:
         for step in reversed(self._failed_steps()):
             step.restore_buffers()
         self._unconfirmed.clear()
-
-
-def _weights(optimizer: Any) -> list[torch.Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 skip_code(Watcher.run.__code__)

@@ -161,6 +161,24 @@ PATCHES = {
             "Inside `checked()`, end a step that the scaler skips.",
         ),
         Patch(
+            "torch.distributed.algorithms.join:Join.__enter__",
+            "self",
+            "_runtime.ranks:enter_join",
+            "Know that other ranks may run out of inputs.",
+        ),
+        Patch(
+            "torch.distributed.algorithms.join:Join.__exit__",
+            "self type value traceback",
+            "_runtime.ranks:leave_join",
+            "Know that this rank has.",
+        ),
+        Patch(
+            "torch.distributed.algorithms.join:Join._get_num_nonjoined_procs",
+            "self",
+            "_runtime.ranks:count_not_joined",
+            "Have such a rank answer when the others ask whether a step has failed.",
+        ),
+        Patch(
             "torch._inductor.compile_fx:_compile_fx_inner",
             "gm example_inputs compile_region_name? **",
             "_lowering.stamp:after_autograd",

@@ -101,7 +101,7 @@ def add_guard(original: Function, builder: GuardBuilder, guard: Guard) -> None:
     if missing := _curable.get(context, set()) - protected_kinds() if context else set():
         is_stale = partial(_is_stale, missing, weakref.ref(builder.f_code))
         guard_on(builder, guard, is_stale, "not inside a deferred() block", always=False)
-    if not _in_backward() and any(map(_is_replaced, _entries(builder.f_code))):
+    if not threads.in_backward() and any(map(_is_replaced, _entries(builder.f_code))):
         is_too_new = partial(_is_too_new, torch.autograd._get_sequence_nr())
         guard_on(
             builder, guard, is_too_new, "not recomputing a checkpoint from before this code", True
@@ -131,12 +131,8 @@ def _is_replaced(entry: Any) -> bool:
     return _REPLACED in entry.guard_manager.id_matched_objs
 
 
-def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() >= 0
-
-
 def may_compile_here() -> bool:
-    return not (_in_backward() or threads.may_be_capturing())
+    return not (threads.in_backward() or threads.may_be_capturing())
 
 
 def guard_on(

@@ -60,7 +60,7 @@ class Block:
         """Called with the devices idle, just before the failure, if there is one, is cleared."""
         self._held: BaseException | Failure | None = None
         self._originals: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._agreements: deque[tuple[torch.Tensor, Any]] | None = None
+        self._agreements: deque[threads.HostCopy] = deque()
 
     @property
     def holds(self) -> bool:
@@ -124,16 +124,9 @@ class Block:
         """
         status.must_be_read = True
         torch.distributed.all_reduce(status.found_inf, torch.distributed.ReduceOp.MAX, self.group)
-        copy, copied = status.found_inf.to("cpu", non_blocking=True), torch.cuda.Event()
-        copied.record(threads.stream_object(status.device))
-        agreements = self._agreements = self._agreements or deque()
-        agreements.append((copy, copied))
-        if len(agreements) > _LAG:
-            copy, copied = agreements.popleft()
-            if not copied.query():
-                copied.synchronize()
-            if copy.tolist():
-                self._raise_any()
+        self._agreements.append(threads.HostCopy(status.found_inf))
+        if len(self._agreements) > _LAG and self._agreements.popleft().value():
+            self._raise_any()
 
     def suspended(self) -> AbstractContextManager[None]:
         """Deal with any earlier failure, and then run a call that waits as it would outside."""
@@ -142,10 +135,10 @@ class Block:
 
     def raise_if_failed(self) -> None:
         """Wait for the checks so far. A group's ranks all must."""
-        if not self.holds:
-            self.settle()
-        else:
+        if self.holds or self.has_failed:
             self._raise_any()
+        else:
+            self.settle()
 
     def take_error(
         self, alone_if_none: bool = False, cut_short: torch.Tensor | None = None
@@ -155,7 +148,8 @@ class Block:
             for status in self.statuses.values():
                 status.synchronize()
             self.undo.pop()()
-        first, self._held, self.has_failed, self._agreements = self._held, None, False, None
+        first, self._held, self.has_failed = self._held, None, False
+        self._agreements.clear()
         for status in self.statuses.values():
             on_device = status.take_failure(cut_short)
             first = first or on_device

@@ -79,8 +79,9 @@ def _start(optimizer: Any, args: Any, kwargs: Any) -> Any:
     if (block := current_block()) is None and current_capture() is None:
         return None
     if block:
-        weights = (weight for group in optimizer.param_groups for weight in group["params"])
-        block.stateless[id(optimizer)] = [w for w in weights if not optimizer.state.get(w)]
+        state, weights = optimizer.state, weights_of(optimizer)
+        if len(state) != len(weights) or not all(state.values()):
+            block.stateless[id(optimizer)] = [w for w in weights if not state.get(w)]
     is_positional = len(args) > 1 and _parameters(optimizer.__class__)[1:2] == ["closure"]
     closure = args[1] if is_positional else kwargs.get("closure")
     # torch's optimizers change nothing before they call a closure.
@@ -92,6 +93,10 @@ def _start(optimizer: Any, args: Any, kwargs: Any) -> Any:
     if is_positional:
         return (args[0], protected, *args[2:]), kwargs
     return args, {**kwargs, "closure": protected}
+
+
+def weights_of(optimizer: Any) -> list[torch.Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 @functools.cache
@@ -163,8 +168,9 @@ def _fused_device(optimizer: Any) -> torch.device | None:
     groups = optimizer.param_groups
     if type(optimizer) not in _FUSABLE or not all(group.get("fused") for group in groups):
         return None
-    devices = {weight.device for group in groups for weight in group["params"]}
-    return device if len(devices) == 1 and (device := devices.pop()).type == "cuda" else None
+    weights = weights_of(optimizer)
+    is_on_one_gpu = len({weight.get_device() for weight in weights}) == 1 and weights[0].is_cuda
+    return weights[0].device if is_on_one_gpu else None
 
 
 def _set_found_inf(optimizer: Any, found_inf: torch.Tensor) -> None:

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import pickle
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from .._error import DeviceAssertionError
+from .._install.patches import Function
+
+_joins: list[Any] = []
+"""The `Join` contexts that this rank is in. Other ranks may have run out of inputs there."""
 
 
 def _backends(group: dist.ProcessGroup) -> dict[str, str]:
@@ -17,7 +22,7 @@ def _backends(group: dist.ProcessGroup) -> dict[str, str]:
 
 def agrees_on(group: dist.ProcessGroup, device: torch.device) -> bool:
     """Whether the group can reduce a tensor on the device with no wait. gloo goes by the host."""
-    return _backends(group).get(device.type, "gloo") != "gloo"
+    return not is_joining(group) and _backends(group).get(device.type, "gloo") != "gloo"
 
 
 def agree(
@@ -27,6 +32,15 @@ def agree(
 
     `used` is a device on which this rank has run checks.
     """
+    if is_joining(group):
+        # A rank that has run out waits for a count of those that have not. This is no count.
+        dist.all_reduce(torch.full((1,), -1.0, device=_joins[-1]._device), group=group)
+    return _agree(error, group, used)
+
+
+def _agree(
+    error: BaseException | None, group: dist.ProcessGroup, used: torch.device | None
+) -> BaseException | None:
     device: torch.device | None = torch.device("cpu")
     if "cpu" not in _backends(group):
         device = group.bound_device_id or used or torch.accelerator.current_accelerator()
@@ -41,6 +55,27 @@ def agree(
     message = [_portable(error) if error is not None and rank == source else None]
     dist.broadcast_object_list(message, source, group, device)
     return error if rank == source else message[0]
+
+
+def is_joining(group: dist.ProcessGroup) -> bool:
+    return bool(_joins) and _joins[-1]._enable and _joins[-1]._process_group is group
+
+
+def enter_join(original: Function, join: object) -> Any:
+    _joins.append(join)
+    return original(join)
+
+
+def leave_join(original: Function, join: object, *error: object) -> Any:
+    _joins[:] = [other for other in _joins if other is not join]
+    return original(join, *error)
+
+
+def count_not_joined(original: Function, join: Any) -> Any:
+    """A rank that has run out of inputs takes part in the others' agreements, with no error."""
+    while (count := original(join)) < 0:
+        _agree(None, join._process_group, join._device)
+    return count
 
 
 def _portable(error: BaseException) -> BaseException:

@@ -70,6 +70,27 @@ def may_be_capturing() -> bool:
     return torch.cuda.is_initialized() and capturing()
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+class HostCopy:
+    """A GPU's scalar on its way to the host, behind the work that is queued now."""
+
+    def __init__(self, scalar: torch.Tensor) -> None:
+        self._copy, self._copied = scalar.to("cpu", non_blocking=True), torch.cuda.Event()
+        self._copied.record(stream_object(scalar.device))
+
+    @property
+    def has_arrived(self) -> bool:
+        return self._copied.query()
+
+    def value(self) -> Any:
+        if not self.has_arrived:
+            self._copied.synchronize()
+        return self._copy.tolist()
+
+
 def outside_memory_pools(allocate: Callable[[], Any], stream: object) -> Any:
     """Call `allocate` for memory that must last, on the stream and in a thread of its own.
 
@@ -106,7 +127,7 @@ def share_with_backward(number: int) -> None:
 
 def shared_by_forward() -> int:
     """The number that the thread which started this backward pass has shared, or 0."""
-    if torch._C._current_graph_task_id() < 0 or not torch._C._is_key_in_tls(_KEYS[0]):
+    if not (in_backward() and torch._C._is_key_in_tls(_KEYS[0])):
         return 0
     return int.from_bytes(map(torch._C._get_obj_in_tls, _KEYS))
 
