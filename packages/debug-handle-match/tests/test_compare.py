@@ -144,7 +144,7 @@ def test_keywords_and_dicts_are_taken_in_any_order(net):
         seen.append(backends.Eager()(program, inputs))
         return seen[-1]
 
-    assert not compare(program, args, backend=backend, kwargs=kwargs).culprits
+    assert not compare(program, args, backend=backend, kwargs=kwargs, isolate=False).culprits
     assert seen[0][0].equal(X.sin() + X)
 
 
@@ -239,7 +239,9 @@ def test_the_budget_bounds_what_is_held(net):
         return outputs
 
     whole = compare(model, (x,), spoiled(model, 6), "eager")
-    parts = compare(model, (x,), spoiled(model, 6), backend, memory_budget=25 * x.nbytes)
+    parts = compare(
+        model, (x,), spoiled(model, 6), backend, memory_budget=25 * x.nbytes, isolate=False
+    )
     assert parts.rows == whole.rows and len(whole.rows) == 30
     assert len(peaks) > 4 and max(peaks) <= 12 * x.nbytes
 
@@ -251,7 +253,7 @@ def test_nothing_outlives_a_call(chain):
         programs.append(weakref.ref(program.graph_module))
         return backends.Eager()(program, inputs)
 
-    compare(chain, (X,), backend=backend)
+    compare(chain, (X,), backend=backend, isolate=False)
     assert [ref() for ref in programs] == [None, None]
     assert gc.get_freeze_count() == 0
 
@@ -280,7 +282,13 @@ def test_a_vendor_adds_a_backend_through_an_entry_point(chain, tmp_path, monkeyp
     [
         ({"backend": "tpu"}, "no backend 'tpu'; the installed ones are eager, executorch"),
         ({"backend": 3}, "backend must be a name or a callable"),
-        ({"reference": torch.sin}, "reference must be an ExportedProgram or a module"),
+        ({"reference": "model.pt2"}, "reference must be a module, a function or an Exported"),
+        ({"timeout": 0}, "timeout must be"),
+        ({"backward": "yes"}, "backward must be"),
+        ({"backward": True, "backend": print}, "gradients can be checked only on"),
+        ({"calls": [(X,)], "args": None}, "calls needs backend"),
+        ({"reference": abs, "calls": [(X,)], "backend": "inductor"}, "either calls, or args"),
+        ({"reference": abs, "args": None, "calls": [], "backend": "inductor"}, "at least one"),
         ({"args": {"x": X}}, "args must be a tuple"),
         ({"args": (X, X)}, "takes 1 positional"),
         ({"args": (X[:2],)}, "inputs don't fit.*4"),

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import math
 from html.parser import HTMLParser
@@ -53,8 +54,15 @@ def test_assert_close():
     assert Report("eager", REPORT.rows[:1]).assert_close() is None
 
 
-def test_version_1_of_the_format_is_written_and_read():
-    assert json.loads(REPORT.to_json()) == json.loads(VERSION_1)
+def test_new_keys_are_added_to_the_format_and_survive_it():
+    row = dataclasses.replace(REPORT.rows[1], phase="backward", stage="codegen")
+    report = Report("inductor", (row,), (), (), math.inf, (1e-3, 0.5), ("Gradients.",))
+    assert Report.from_json(report.to_json()) == report
+    assert json.loads(report.to_json()).keys() > json.loads(VERSION_1).keys()
+    assert "inductor is further from it than eager" in str(report)
+
+
+def test_a_report_of_an_earlier_release_is_read():
     for text in (VERSION_1, "\ufeff" + VERSION_1, VERSION_1.encode("utf-16")):
         assert Report.from_json(text) == REPORT
 

@@ -6,7 +6,7 @@ from ._dump.dump import compare_dump
 from ._errors import BackendError, InputError
 from ._match import Matching, Pair, Unpaired, match
 from ._propagate import propagate_handles
-from ._report.findings import Row, Unmatched
+from ._report.findings import Operands, Row, Unmatched
 from ._report.report import Report
 from ._source import Place
 
@@ -14,6 +14,7 @@ __all__ = [
     "BackendError",
     "InputError",
     "Matching",
+    "Operands",
     "Pair",
     "Place",
     "Report",

@@ -1,155 +1,139 @@
-"""`compare`: lower a model with its values exposed, and judge each of them."""
+"""`compare`: check its arguments, and choose between compiling a function and exporting it."""
 
 import contextlib
-from collections.abc import Mapping
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch.export import ExportedProgram
-from torch.fx import Node
 from tqdm.auto import tqdm
 
 from . import backends
-from ._errors import BackendError, InputError, blaming
-from ._graph import ops
-from ._graph.model import Model, inputs
+from ._child import Children
+from ._compiled.case import Bench
+from ._compiled.check import Check
+from ._errors import InputError
+from ._graph.model import inputs
 from ._heap import settled
-from ._hooks.programs import map_tensors
-from ._judge.judge import Verdict
-from ._judge.replay import survey
+from ._hooks import compiler
 from ._judge.tolerance import Limits
 from ._report.report import Report
-from ._report.rows import report
-from ._run.branches import taken_branch
-from ._run.exported import Exported
-from ._run.hooked import Hooked, has_quantized_layers
-from ._run.probe import Probe
-from ._run.search import hidden_fault
+from ._run.beyond import Beyond
+from ._run.lowered import Lowering
+from ._whole.program import Call
 
 BUDGET = 4 << 30
-_HIDDEN = (
-    "Only the untouched lowering is wrong: exposing a value hides the fault."
-    " The culprit is the smallest region that was found to show it."
-)
-_HOOKED = "The candidate can't be exported, so a row runs from one of its submodules to the next."
+TIMEOUT = 900.0
+_Model = ExportedProgram | Callable[..., Any]
 
 
 @settled()
 def compare(
-    reference: ExportedProgram | torch.nn.Module,
+    reference: _Model,
     args: tuple[Any, ...] | None = None,
-    candidate: ExportedProgram | torch.nn.Module | None = None,
+    candidate: _Model | None = None,
     backend: str | backends.Backend = "xnnpack",
     *,
     kwargs: Mapping[str, Any] | None = None,
+    calls: Sequence[tuple[Any, ...] | Mapping[str, Any] | Callable[[], Any]] | None = None,
+    backward: bool | None = None,
     rtol: float | None = None,
     atol: float | None = None,
     min_sqnr: float = Limits.min_sqnr,
     memory_budget: int = BUDGET,
+    timeout: float | None = TIMEOUT,
+    isolate: bool = True,
     progress: bool | None = None,
 ) -> Report:
     """Run `candidate` on `backend`, and find the ops that disagree with `reference` in eager.
 
     Args:
-        reference: The model that is taken to be right. Neither it nor the inputs are changed.
+        reference: The module, function or exported program that is taken to be right. With
+            "inductor" and no candidate, it is anything that `torch.compile` takes. It is left as it
+            was, and so are the inputs, gradients, optimizers and the random state.
         args, kwargs: Its inputs. An `ExportedProgram` has its example inputs by default.
         candidate: A rewritten or quantized form of the reference. By default, the reference.
         backend: "eager", "inductor", "executorch", "xnnpack", the name of another that is
             installed, or a `backends.Backend`.
+        calls: In place of `args`, several calls to make in turn under `torch.compile`. Each is a
+            tuple of arguments or a dict of keywords. A function among them is run in plain Python
+            at that point, to change a setting.
+        backward: Whether to check gradients, on "eager" and "inductor". By default they are checked
+            if grad mode is on, and an argument requires grad or a module is in training.
         rtol, atol: Allow each element `atol + rtol * abs(expected)`, instead of a tolerance that
             follows the dtype and the op. If only one is given, the other is 0.
         min_sqnr: A quantized op is a culprit if its own SQNR is under this many decibels.
         memory_budget: The most bytes of intermediate values to hold at once. A model that has more
             is lowered several times, with a part of them exposed each time.
+        timeout: The seconds after which one lowering with its run counts as a hang.
+        isolate: Run the backend in child processes, so that a crash or a hang is survived.
         progress: Show a progress bar. By default, only on a terminal.
 
     Raises:
         InputError: An argument is wrong, or the reference can't run on the inputs.
-        BackendError: The backend can't lower or run the candidate.
+        BackendError: The backend fails, and no op is the cause.
     """
     runner = backends.find(backend) if isinstance(backend, str) else backend
     if not callable(runner):
         raise InputError(f"backend must be a name or a callable, not {type(backend).__name__}")
+    for role, model in (
+        ("reference", reference),
+        ("candidate", reference if candidate is None else candidate),
+    ):
+        if not callable(model):
+            kinds = "a module, a function or an ExportedProgram"
+            raise InputError(f"{role} must be {kinds}, not {type(model).__name__}")
     if not isinstance(memory_budget, int | float) or not memory_budget > 0:
         raise InputError(f"memory_budget must be a positive number of bytes, not {memory_budget!r}")
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        raise InputError(f"timeout must be a positive number of seconds or None, not {timeout!r}")
+    if not isinstance(backward, bool | None):
+        raise InputError(f"backward must be True, False or None, not {backward!r}")
+    if backward and not isinstance(runner, backends.Eager | backends.Inductor):
+        raise InputError('gradients can be checked only on the backends "eager" and "inductor"')
     limits = Limits(rtol, atol, min_sqnr, getattr(runner, "accumulates_in_float32", False))
-    args, kwargs = inputs(reference, args, kwargs)
-    quiet = None if progress is None else not progress
-    with tqdm(desc="exporting", total=2, unit="lowering", leave=False, disable=quiet) as bar:
-        ours = Model(_exported(reference, "reference", args, kwargs))
-        ours.bind(args, kwargs)
-        survey(ours)
-        theirs = _candidate(ours, candidate, runner, args, kwargs)
-        probe = Probe(ours, theirs, limits, memory_budget, bar)
-        bar.set_description("lowering with values exposed")
-        verdicts = probe.examine_all()
-        bar.set_description("lowering untouched")
-        is_clean = not any(verdict.wrong for verdict in verdicts.values())
-        if is_clean and (hidden := hidden_fault(probe, verdicts)):
-            covered = {node for verdict in hidden.values() for node in verdict.nodes}
-            verdicts = {n: v for n, v in verdicts.items() if n not in covered} | hidden
-            probe.notes.insert(0, _HIDDEN)
-    if isinstance(theirs, Hooked):
-        probe.notes.append(_HOOKED)
-    else:
-        options = {"rtol": rtol, "atol": atol, "min_sqnr": min_sqnr, "memory_budget": memory_budget}
-        _look_inside_branches(theirs, verdicts, options)
-    name = getattr(runner, "__name__", type(runner).__name__)
-    name = backend if isinstance(backend, str) else name
-    return report(ours, name, verdicts, probe.reasons, probe.notes)
-
-
-def _candidate(
-    reference: Model, given: Any, backend: backends.Backend, args: Any, kwargs: Any
-) -> Exported | Hooked:
-    if given is None:
-        return Exported(reference, reference, backend)
-    if has_quantized_layers(given):
-        if not isinstance(backend, backends.Eager):
-            raise InputError(
-                "the candidate has quantized layers of torch.ao, which can't be exported and run"
-                ' only on PyTorch\'s own kernels. Pass backend="eager"'
-            )
-        return Hooked(reference, given, args, kwargs)
-    model = Model(_exported(given, "candidate", *_converted(given, reference, (args, kwargs))))
-    model.bind(args, kwargs, cast=True)
-    return Exported(reference, model, backend)
-
-
-def _look_inside_branches(
-    candidate: Exported, verdicts: Mapping[Node, Verdict], options: dict[str, Any]
-) -> None:
-    for node, verdict in verdicts.items():
-        ours, theirs = ops.producer(node), ops.producer(candidate.pairs[node])
-        if verdict.wrong and ops.name(ours) == ops.name(theirs) == "cond":
-            # A branch that can't stand alone leaves the blame with the `cond`.
-            with contextlib.suppress(InputError, BackendError):
-                branch = taken_branch(candidate.reference, ours, candidate.model, theirs)
-                inner = compare(*branch, candidate.backend, progress=False, **options)
-                verdict.inside = next(iter(inner.culprits), None)
-
-
-def _converted(model: object, reference: Model, given: Any) -> Any:
-    """The inputs for a module that is the reference in another precision, as after `.half()`."""
-    if not isinstance(model, torch.nn.Module):
-        return given
-    ours, theirs = (
-        {weight.dtype for weight in module.parameters() if weight.is_floating_point()}
-        for module in (reference.program, model)
+    name = (
+        backend if isinstance(backend, str) else getattr(runner, "__name__", type(runner).__name__)
     )
-    if len(theirs) != 1 or not ours or theirs <= ours:
-        return given
-    return map_tensors(lambda x: x.to(*theirs) if x.dtype in ours else x, given)
+    reference, candidate = compiler.uncompiled(reference), compiler.uncompiled(candidate)
+    is_exported = candidate is not None or isinstance(reference, ExportedProgram)
+    compiles = isinstance(runner, backends.Inductor) and not is_exported
+    if calls is not None and not compiles:
+        raise InputError('calls needs backend="inductor", a module or a function, and no candidate')
+    sequence = _sequence(reference, args, kwargs, calls)
+    quiet = None if progress is None else not progress
+    bar = functools.partial(tqdm, total=2, unit="lowering", leave=False, disable=quiet)
+    children = Children(timeout, enabled=isolate, spawns=not isinstance(runner, backends.Eager))
+    with contextlib.closing(children):
+        bench = None
+        if isinstance(runner, backends.Inductor):
+            bench = Bench(compiler.Compiler(runner.settings), children, limits)
+            compiler.warm_up()
+        if bench and compiles:
+            report = Check.apart(reference, sequence, backward, bench, memory_budget, bar, name)
+        else:
+            lowering = Lowering(runner, children, limits, memory_budget)
+            with bar(desc="exporting") as shown:
+                beyond = Beyond(lowering, bench, shown, reference, candidate, sequence[0], backward)
+                report = beyond.report(name)
+    if children.unguarded:
+        line = f"Crashes and hangs, since a fresh process can't run the model: {children.unguarded}"
+        report = dataclasses.replace(report, unchecked=(*report.unchecked, line))
+    return report
 
 
-def _exported(
-    model: object, role: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> ExportedProgram:
-    if isinstance(model, ExportedProgram):
-        return model
-    if not isinstance(model, torch.nn.Module):
-        raise InputError(
-            f"{role} must be an ExportedProgram or a module, not {type(model).__name__}"
-        )
-    with blaming(f"the {role} can't be exported"):
-        return torch.export.export(model, args, kwargs)
+def _sequence(reference: Any, args: Any, kwargs: Any, calls: Any) -> list[Any]:
+    if calls is None:
+        return [inputs(reference, args, kwargs)]
+    if args is not None or kwargs is not None:
+        raise InputError("give either calls, or args and kwargs")
+    if not isinstance(calls, list | tuple) or all(map(callable, calls)):
+        raise InputError("calls must be a list with at least one tuple of arguments in it")
+
+    def parse(call: Any) -> Call | Callable[[], Any]:
+        if isinstance(call, Mapping):
+            return (), dict(call)
+        return call if callable(call) else inputs(reference, call, {})
+
+    return list(map(parse, calls))

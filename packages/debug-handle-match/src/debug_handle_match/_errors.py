@@ -16,6 +16,15 @@ class BackendError(RuntimeError):
     __module__ = "debug_handle_match"
 
 
+class Crash(BackendError):
+    """The process that ran the backend died, or ran out of time."""
+
+
+def kind_of(error: BackendError | None) -> list[str]:
+    """The type of what a backend raised. A crash has none, as an overrun may be wrong instead."""
+    return [] if error is None or isinstance(error, Crash) else str(error).split(":")[:2]
+
+
 def summary(error: BaseException) -> str:
     """One line about someone else's exception."""
     line = str(error).strip().partition("\n")[0][:400]

@@ -1,6 +1,7 @@
 """Where a node came from, read from torch's own keys of `node.meta`."""
 
 import functools
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import PurePath
@@ -12,6 +13,8 @@ from torch.fx import Node
 _FRAME = re.compile(r'File "(?P<file>.+)", line (?P<line>\d+), in .*(?:\n    (?P<code>.*))?')
 # A saved program has the paths of the machine that exported it.
 _TORCH = re.compile(r"-packages[\\/]torch[\\/]|^" + re.escape(torch.__path__[0]) + r"[\\/]")
+_OURS = os.path.dirname(__file__)
+_STDLIB = os.path.join(os.path.dirname(functools.__file__), "contextlib.py")
 _GENERATED = ("<eval_with_key>", "torch/fx/passes/runtime_assert.py")
 
 
@@ -33,6 +36,13 @@ class Place:
         return " in ".join(filter(None, (line, self.module)))
 
 
+def is_library(filename: str) -> bool:
+    """Whether the file is torch's or ours, or has been generated."""
+    return bool(_TORCH.search(filename)) or filename.startswith(
+        (_OURS, "<eval_with", "<frozen", _STDLIB)
+    )
+
+
 def place(node: Node) -> Place:
     modules = [str(entry[0]) for entry in (node.meta.get("nn_module_stack") or {}).values()]
     module = (
@@ -46,7 +56,7 @@ def place(node: Node) -> Place:
 @functools.lru_cache(maxsize=4096)
 def _innermost(trace: str) -> tuple[str, int, str]:
     """The deepest frame outside torch, or else torch's own."""
-    frames = [m for m in _FRAME.finditer(trace) if not m["file"].startswith(_GENERATED)]
+    frames = [m for m in _FRAME.finditer(trace) if not m["file"].startswith((*_GENERATED, _OURS))]
     frames = [m for m in frames if not _TORCH.search(m["file"])] or frames
     if not frames:
         return "", 0, ""

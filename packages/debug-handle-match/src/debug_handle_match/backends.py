@@ -40,11 +40,11 @@ class Inductor:
     accumulates_in_float32 = True
 
     def __init__(self, **settings: Any) -> None:
-        self._settings = settings
+        self.settings = settings
 
     def __call__(self, program: ExportedProgram, inputs: list[Any], /) -> Sequence[Any]:
         settings: dict[str, Any] = {"fullgraph": True, "dynamic": bool(program.range_constraints)}
-        settings |= self._settings
+        settings |= self.settings
         return torch.compile(program.module(check_guards=False).forward, **settings)(*inputs)
 
 

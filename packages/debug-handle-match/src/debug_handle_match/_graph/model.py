@@ -1,12 +1,12 @@
 """A private copy of an exported program, in the form that the other steps work on."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind, OutputKind, OutputSpec
 from torch.fx import GraphModule, Node
 
 from .._errors import InputError, blaming
@@ -45,12 +45,27 @@ class Model:
         self.readers: Mapping[str, Callable[[], torch.Tensor]] = {}
         #: For each node that has run, a tensor on the meta device with its shape and strides.
         self.layouts: dict[Node, torch.Tensor] = {}
+        #: In a graph that we traced, the call that each op comes from.
+        self.origins: dict[Node, Any] = {}
+        #: In a joint program, the nodes that only its gradients need.
+        self.backward = self._backward()
 
     @property
     def outputs(self) -> list[Any]:
         """What the user gets back: nodes, and the odd constant."""
-        results = zip(self._results(), self.program.graph_signature.output_specs, strict=True)
-        return [result for result, spec in results if spec.kind == OutputKind.USER_OUTPUT]
+        return self.returned(self._results())
+
+    def returned(self, results: Sequence[Any]) -> list[Any]:
+        """Those of the graph's `results` that are outputs."""
+        pairs = zip(results, self.program.graph_signature.output_specs, strict=True)
+        return [result for result, spec in pairs if is_returned(spec)]
+
+    def value(self, placeholder: Node) -> Any:
+        reader = self.readers.get(self.specs[placeholder].target or "")
+        return reader() if reader else self.values[placeholder]
+
+    def values_in_order(self) -> list[Any]:
+        return [self.values[node] for node in self.specs]
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], *, cast: bool = False) -> None:
         """Give each placeholder its value. `cast` lets a candidate's floats change precision."""
@@ -77,6 +92,16 @@ class Model:
                 found.update(self.memory.needs(node))
         return found
 
+    def _backward(self) -> set[Node]:
+        results = list(zip(self._results(), self.program.graph_signature.output_specs, strict=True))
+        if not any(spec.kind == OutputKind.LOSS_OUTPUT for _, spec in results):
+            return set()
+        forward = {node for node, spec in results if not spec.kind.name.startswith("GRADIENT")}
+        for node in reversed(self.graph.nodes):
+            if node in forward:
+                forward.update(node.all_input_nodes)
+        return set(self.graph.nodes) - forward
+
     def _results(self) -> list[Any]:
         return list(self.graph.output_node().args[0])  # type: ignore[arg-type]
 
@@ -85,7 +110,7 @@ class Model:
         results, end, seen = self._results(), self.graph.output_node(), set()
         for index, spec in enumerate(self.program.graph_signature.output_specs):
             node = results[index]
-            if spec.kind == OutputKind.USER_OUTPUT and isinstance(node, Node):
+            if is_returned(spec) and isinstance(node, Node):
                 shared = node.op == "placeholder" or node in seen or node in self.memory.tangled
                 if shared and ops.is_tensor(node):
                     with self.graph.inserting_before(end):
@@ -94,6 +119,11 @@ class Model:
         changed = results != self._results()
         end.args = (tuple(results),)
         return changed
+
+
+def is_returned(spec: OutputSpec) -> bool:
+    """A joint program returns its loss and gradients too."""
+    return spec.kind.name.startswith(("USER_OUTPUT", "LOSS", "GRADIENT"))
 
 
 def inputs(

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 
 from .._hooks.programs import leaves, schema
 
-_UNINITIALIZED = {
+UNINITIALIZED = {
     "empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided",
 }  # fmt: skip
 # These return their input, or a view of it, although their schemas don't say so.
@@ -93,7 +93,7 @@ def is_random(node: Node) -> bool:
 
 
 def is_uninitialized(node: Node) -> bool:
-    return name(node) in _UNINITIALIZED
+    return name(node) in UNINITIALIZED
 
 
 def quantizes(node: Node) -> bool:

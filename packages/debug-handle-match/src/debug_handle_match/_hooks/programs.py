@@ -1,16 +1,29 @@
 """The private parts of torch that take an exported program apart and put it together."""
 
 import functools
+import io
+import types
 from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
 import torch
+from torch._export.verifier import Verifier
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
-from torch.export.graph_signature import ExportGraphSignature
+from torch.export.graph_signature import (
+    ExportGraphSignature,
+    InputKind,
+    InputSpec,
+    OutputKind,
+    OutputSpec,
+    TensorArgument,
+)
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
+#: A library that is linked to the OpenMP that torch uses.
+LIBRARY = torch._C.__file__
 leaves = pytree.tree_leaves
+map_leaves = pytree.tree_map
 map_tensors = functools.partial(pytree.tree_map_only, torch.Tensor)
 
 
@@ -19,6 +32,14 @@ def load(file: IO[bytes]) -> ExportedProgram:
     from torch.export.pt2_archive._package import load_pt2
 
     return load_pt2(file).exported_programs["model"]
+
+
+def reduce(program: ExportedProgram) -> tuple[Any, tuple[Any, ...]]:
+    """How to pickle a program, whose traced values are fake tensors."""
+    if program.verifiers == [_Anything]:
+        return around, (program.graph_module, program.example_inputs[0])
+    torch.export.save(program, file := io.BytesIO())
+    return load, (io.BytesIO(file.getvalue()),)
 
 
 def flat_inputs(
@@ -69,6 +90,29 @@ def rebuild(
         constants={name: state.get(name, old) for name, old in program.constants.items()},
         verifiers=program.verifiers,
     )
+
+
+class _Anything(Verifier):
+    dialect = "debug-handle-match"
+
+    def __new__(cls) -> Any:
+        return types.SimpleNamespace(check=lambda program: None)
+
+
+def around(module: GraphModule, inputs: Sequence[Any]) -> ExportedProgram:
+    """A program for a graph that takes and returns tensors, though it may not pass as exported."""
+    end = module.graph.output_node()
+    end.args = (tuple(leaves(end.args[0])),)
+    module.graph.set_codegen(torch.fx.CodeGen())
+    taken, given = module.graph.find_nodes(op="placeholder"), leaves(end.args[0])
+    signature = ExportGraphSignature(
+        [InputSpec(InputKind.USER_INPUT, TensorArgument(node.name), None) for node in taken],
+        [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(node.name), None) for node in given],
+    )
+    blank = types.SimpleNamespace(
+        state_dict={}, constants={}, range_constraints={}, verifiers=[_Anything]
+    )
+    return rebuild(blank, module, signature, {}, inputs)  # type: ignore[arg-type]
 
 
 def schema(node: Node) -> torch.FunctionSchema | None:

@@ -54,3 +54,13 @@ def distance(got: Any, want: Any) -> float:
 def decibels(error: float) -> float:
     """A relative error as a ratio of signal to noise."""
     return -20 * math.log10(error) if error else math.inf
+
+
+def worst(got: torch.Tensor, want: torch.Tensor, over: torch.Tensor, verb: str = "is") -> str:
+    """A sentence on the elements that are `over` tolerance."""
+    flat = difference(got, want).add_(1e-30).where(over, 0).argmax()
+    index = tuple(int(i) for i in torch.unravel_index(flat, over.shape)) if over.dim() else ()
+    return (
+        f"{int(over.sum())} of {over.numel()} elements are over tolerance; the worst, at"
+        f" {list(index)}, {verb} {got[index]:.7g} instead of {want[index]:.7g}"
+    )

@@ -10,12 +10,16 @@ from torch.fx import Node
 
 from .._graph import ops
 from .._graph.model import Model
-from .._report.findings import Row
+from .._report.findings import Operands, Row
+from .._whole.state import copies
 from . import indices
-from .distance import decibels, difference, distance, finite, numbers, relative
+from .distance import decibels, difference, distance, finite, numbers, relative, worst
 from .jitter import Suspect, unexplained
 from .replay import Failure, region, replay
 from .tolerance import Limits, Tolerance
+
+#: The most wrong values of one run whose operands are kept.
+_KEPT = 4
 
 
 @dataclass
@@ -35,6 +39,7 @@ class Verdict:
     skipped: str = ""
     #: For a `cond`, the first culprit in the branch that was taken.
     inside: Row | None = None
+    operands: Operands | None = None
 
 
 @dataclass
@@ -65,6 +70,13 @@ class Judge:
                 suspects[node] = suspect
         for node, over in unexplained(model, suspects, known).items():
             _convict(verdicts[node], suspects[node].got, suspects[node].want, over)
+        wrong = [node for node, verdict in verdicts.items() if verdict.wrong][:_KEPT]
+        for node, ours, _ in replay(model, wrong, known):
+            reads = [read for read in verdicts[node].reads if read.op != "get_attr"]
+            inputs = {
+                read.name: known[read] if read in known else model.value(read) for read in reads
+            }
+            verdicts[node].operands = Operands(*copies((inputs, ours, seen[node])))
         return verdicts
 
     def _measure(
@@ -127,14 +139,8 @@ class Judge:
 def _convict(verdict: Verdict, got: torch.Tensor, want: torch.Tensor, over: torch.Tensor) -> None:
     if not over.any():
         return
-    worst = difference(got, want).add_(1e-30).where(over, 0).argmax()
-    index = tuple(int(i) for i in torch.unravel_index(worst, over.shape)) if over.dim() else ()
-    picks = "picks " if indices.source(verdict.nodes[-1]) else ""
     verdict.wrong, verdict.share_wrong = True, int(over.sum()) / over.numel()
-    verdict.detail = (
-        f"{int(over.sum())} of {over.numel()} elements are over tolerance; the worst, at"
-        f" {list(index)}, {picks or 'is '}{got[index]:.7g} instead of {want[index]:.7g}"
-    )
+    verdict.detail = worst(got, want, over, "picks" if indices.source(verdict.nodes[-1]) else "is")
 
 
 def _gap(node: Node, theirs: Any, ours: Any, indexed: Any) -> float:

@@ -114,9 +114,7 @@ def survey(model: Model) -> None:
 def _run(model: Model, node: Node, values: dict[Node, Any], jitter: Jitter | None) -> Any:
     memory = model.memory
     if node.op == "placeholder":
-        if reader := model.readers.get(model.specs[node].target or ""):
-            return reader()
-        return model.values[node].clone() if node in memory.tangled else model.values[node]
+        return model.value(node).clone() if node in memory.tangled else model.value(node)
     if node.op == "get_attr":
         return operator.attrgetter(str(node.target))(model.module)
     inputs = {read: values[read] for read in node.all_input_nodes}

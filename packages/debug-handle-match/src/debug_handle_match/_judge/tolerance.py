@@ -10,12 +10,13 @@ from torch.fx import Node
 from .._errors import InputError
 from .._graph import ops
 from .._graph.model import Model
+from .._hooks.programs import leaves
 from .distance import finite, norm
 
 _FLOAT32, _TF32 = torch.finfo(torch.float32).eps, 2.0**-10
 # fmt: off
 #: Ops that only move or select elements, and are neither views nor tagged as pointwise.
-_MOVES = {
+MOVES = {
     "adaptive_max_pool2d", "amax", "amin", "argmax", "argmin", "argsort", "cat", "concat",
     "constant_pad_nd", "copy", "embedding", "expand_copy", "fill", "flip", "gather", "getitem",
     "index", "index_copy", "index_select", "masked_fill", "max", "max_pool1d", "max_pool2d",
@@ -25,7 +26,7 @@ _MOVES = {
     "where",
 }
 #: Ops that kernels compute through a term near 1, so that tiny results have an absolute error.
-_NEAR_ONE = {
+NEAR_ONE = {
     "acos", "acosh", "asinh", "atanh", "celu", "cos", "elu", "erf", "erfc", "expm1", "gelu", "glu",
     "hardsigmoid", "hardswish", "log", "log10", "log1p", "log2", "_log_softmax", "log_sigmoid",
     "log_softmax", "logit", "logsumexp", "mish", "selu", "sigmoid", "silu", "sin", "sinh",
@@ -96,7 +97,7 @@ class Tolerance:
                 typical = typical.minimum(size.mean(others, keepdim=True) * 2)
             size += typical
         rtol = 2 * (self.storage + max(map(self.arithmetic, self.nodes)))
-        near_one = any(ops.name(node) in _NEAR_ONE for node in self.nodes)
+        near_one = any(ops.name(node) in NEAR_ONE for node in self.nodes)
         atol = self._tiny + near_one * (8 * self._working + self._narrow / 2)
         last = self.nodes[-1]
         if ops.dequantizes(last) and isinstance(step := last.args[1], float):
@@ -119,10 +120,13 @@ def terms(model: Model, node: Node) -> int:
     """About how many terms `node` adds up for each element of its result."""
     name, pointwise = ops.name(node), torch.Tag.pointwise in getattr(node.target, "tags", ())
     inputs = [model.layouts[n] for n in node.all_input_nodes if n in model.layouts]
-    if pointwise or name in _MOVES or not inputs or ops.aliased(node):
+    if pointwise or name in MOVES or not inputs or ops.aliased(node):
         return 1
     if name in _PRODUCTS and (matrix := model.layouts.get(node.args[_PRODUCTS[name]])) is not None:  # type: ignore[arg-type]
         return max(matrix.shape[-1], 1)
+    if name.endswith("_backward") and ("conv" in name or "norm" in name):
+        # The gradient of a weight is a sum over all that the weight was applied to.
+        return max(inputs[0].numel() // max(min(inputs[0].shape[1:2] + inputs[0].shape[-1:]), 1), 2)
     if name.startswith("conv") and len(inputs) > 1:
         is_transposed = "transpose" in name or ops.arguments(node).get("transposed")
         filters = inputs[1].shape[1 if is_transposed else 0]
@@ -158,13 +162,17 @@ def _typical(size: torch.Tensor) -> float:
 
 
 def _shortened(node: Node) -> float:
+    value = next((x for x in leaves(ops.producer(node).meta.get("val")) if x is not None), None)
+    return shortened(ops.name(node), value) if isinstance(value, torch.Tensor) else 0.0
+
+
+def shortened(name: str, value: torch.Tensor) -> float:
     """The error of a float32 product for which torch's settings allow fewer digits."""
-    name, value = ops.name(node), ops.producer(node).meta.get("val")
-    if not isinstance(value, torch.Tensor) or value.dtype != torch.float32:
+    if value.dtype != torch.float32:
         return 0.0
     if name.startswith("conv"):
         library = torch.backends.cudnn.conv if value.is_cuda else torch.backends.mkldnn.conv  # type: ignore[attr-defined]
-    elif name in _PRODUCTS or name in ("einsum", "scaled_dot_product_attention"):
+    elif name in _PRODUCTS or name == "einsum" or "scaled_dot_product" in name:
         library = torch.backends.cuda.matmul if value.is_cuda else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     else:
         return 0.0

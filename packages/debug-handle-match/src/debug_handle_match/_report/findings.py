@@ -1,10 +1,19 @@
 """What a comparison found, apart from the ways to show it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from .._judge.distance import decibels
 from .._source import Place
+
+
+@dataclass(frozen=True, eq=False)
+class Operands:
+    """What a wrong op was given, by name, and what eager and the backend made of that."""
+
+    inputs: dict[str, Any]
+    expected: Any
+    actual: Any
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,13 @@ class Row:
     #: Whether the own error is over tolerance.
     culprit: bool
     detail: str = ""
+    #: "forward" or "backward".
+    phase: str = "forward"
+    #: For a culprit, the part of the compiler at fault, if that is known: "export", "dynamo",
+    #: "aot_autograd", "decomposition", "inductor_pass" or "codegen".
+    stage: str = ""
+    #: For a culprit, its inputs and both results. JSON does not hold them.
+    operands: Operands | None = field(default=None, compare=False, repr=False)
 
     @property
     def place(self) -> Place:
@@ -71,6 +87,15 @@ class Findings(Protocol):
 
     @property
     def notes(self) -> tuple[str, ...]: ...
+
+    @property
+    def output_error(self) -> float | None: ...
+
+    @property
+    def float64_errors(self) -> tuple[float, float] | None: ...
+
+    @property
+    def unchecked(self) -> tuple[str, ...]: ...
 
     @property
     def culprits(self) -> list[Row]: ...

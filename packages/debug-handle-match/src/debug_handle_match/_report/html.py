@@ -4,7 +4,7 @@ import math
 from html import escape
 
 from .findings import Findings, Row
-from .text import HEADINGS, cells, describe, headline, label, printable
+from .text import HEADINGS, cells, describe, headline, label, printable, remarks
 
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 960, 300, 64, 12, 34
 _STYLE = """
@@ -30,7 +30,7 @@ def render(report: Findings) -> str:
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>",
-        *(f"<p>{_escape(note)}</p>" for note in report.notes),
+        *(f"<p>{_escape(note)}</p>" for note in remarks(report)),
     ]
     for row in report.culprits[:10]:
         parts.append("<pre>" + "\n".join(map(_escape, describe(row))) + "</pre>")

@@ -3,13 +3,16 @@
 import dataclasses
 import json
 import math
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from .._errors import InputError, blaming
 from .._source import Place
 from . import html, text
 from .findings import Row, Unmatched
+from .script import Script
 
 _FORMAT, _VERSION = "debug-handle-match", 1
 
@@ -22,6 +25,15 @@ class Report:
     rows: tuple[Row, ...]
     unmatched: tuple[Unmatched, ...] = ()
     notes: tuple[str, ...] = ()
+    #: The relative L2 error of the outputs, gradients or written state, whichever is largest,
+    #: against the user's own eager run.
+    output_error: float | None = None
+    #: In half precision, the same error of eager and of the backend, against a float64 run.
+    float64_errors: tuple[float, float] | None = None
+    #: What the verdict leaves out, in sentences.
+    unchecked: tuple[str, ...] = ()
+    #: What `reproduce` writes, or the reason why it can't.
+    script: Script | str | None = field(default=None, compare=False)
 
     @property
     def culprits(self) -> list[Row]:
@@ -38,6 +50,15 @@ class Report:
         __tracebackhide__ = True
         if self.culprits:
             raise AssertionError(str(self))
+
+    def reproduce(self, path: str | os.PathLike[str]) -> None:
+        """Write a script that needs only torch, and raises for as long as a culprit is wrong."""
+        if not isinstance(self.script, Script):
+            lacking = "the report has no values for it, as after a crash or when loaded from JSON"
+            reason = self.script or (lacking if self.culprits else "the report has no culprit")
+            raise InputError(f"there is nothing to reproduce: {reason}")
+        with blaming(f"{path} can't be written"):
+            self.script.write(Path(path))
 
     def table(self, limit: int | None = 10) -> str:
         """The culprits, then the `limit` rows of largest own error. None gives all, in order."""
@@ -74,7 +95,15 @@ class Report:
                 for row in content["rows"]
             ]
             unmatched = [_load(Unmatched, entry) for entry in content["unmatched"]]
-            report: Report = _load(cls, content, rows=rows, unmatched=unmatched)
+            error, exact = content.get("output_error"), content.get("float64_errors")
+            report: Report = _load(
+                cls,
+                content,
+                rows=rows,
+                unmatched=unmatched,
+                output_error=None if error is None else float(error),
+                float64_errors=exact and list(map(float, exact)),
+            )
             report.to_html()  # It reads every field, and fails on one of the wrong type.
             return report
 
@@ -87,7 +116,7 @@ class Report:
 def _plain(value: Any) -> Any:
     """`value` in JSON's types. JSON has no infinity, and an annotation can hold anything."""
     if isinstance(value, Report | Row | Place | Unmatched):
-        value = vars(value)
+        value = {name: getattr(value, name) for name in _stored(value)}
     if isinstance(value, dict):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
@@ -98,7 +127,11 @@ def _plain(value: Any) -> Any:
     return value if exact else str(value)
 
 
+def _stored(kind: Any) -> list[str]:
+    return [member.name for member in dataclasses.fields(kind) if member.compare]
+
+
 def _load(kind: Any, content: dict[str, Any], **parsed: Any) -> Any:
-    """Keys that a later release added are passed over."""
-    given = {f.name: (content | parsed)[f.name] for f in dataclasses.fields(kind)}
+    """Keys that a later release added are passed over, and those it lacks have defaults."""
+    given = {name: value for name, value in (content | parsed).items() if name in _stored(kind)}
     return kind(**{key: tuple(v) if isinstance(v, list) else v for key, v in given.items()})

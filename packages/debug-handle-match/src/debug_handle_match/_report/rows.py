@@ -7,11 +7,13 @@ from collections.abc import Mapping
 
 from torch.fx import Node
 
-from .._graph import ops
+from .._graph import cut, ops
 from .._graph.model import Model
+from .._judge.distance import difference, finite, numbers
 from .._judge.judge import Verdict
 from .._judge.tolerance import terms
 from .._source import place
+from . import script
 from .findings import Row, Unmatched
 from .report import Report
 
@@ -47,7 +49,31 @@ def report(
         if node.op == "call_function" and ops.is_tensor(node) and node.name not in accounted:
             reason = reasons.get(node, "no value of the runtime depends on it")
             unmatched.append(Unmatched((node.name,), reason))
-    return Report(backend, tuple(rows), (*unmatched, *strays), tuple(notes))
+    ends = [verdicts[n].error for n in (*model.outputs, *model.state_updates()) if n in verdicts]
+    wrong = (v for group in groups.values() for v in group if v.operands)
+    return Report(
+        backend,
+        tuple(rows),
+        (*unmatched, *strays),
+        tuple(notes),
+        max(ends, default=None),
+        script=next((_script(model, verdict) for verdict in wrong), None),
+    )
+
+
+def _script(model: Model, verdict: Verdict) -> script.Script | None:
+    operands = verdict.operands
+    module, reads = cut.excerpt(model.module, verdict.nodes)
+    if operands is None or any(read.name not in operands.inputs for read in reads):
+        return None
+    source = script.Source(module)
+    values = zip(source.names, (operands.inputs[read.name] for read in reads), strict=True)
+    atol = 0.0
+    if ops.alike(operands.actual, operands.expected):
+        want = numbers(operands.expected)
+        atol = finite(difference(numbers(operands.actual, want), want)).max().item() / 2
+    title = script.title(_row(model, [verdict]))
+    return script.recorded(title, source, script.Inputs(dict(values)), operands.actual, atol)
 
 
 def _row(model: Model, verdicts: list[Verdict]) -> Row:
@@ -73,6 +99,8 @@ def _row(model: Model, verdicts: list[Verdict]) -> Row:
         own_error=max(verdict.own_error for verdict in verdicts),
         culprit=worst.wrong,
         detail=worst.detail,
+        phase="backward" if main in model.backward else "forward",
+        operands=worst.operands,
     )
     if inner := worst.inside:
         places = dict.fromkeys(inner.places + row.places)

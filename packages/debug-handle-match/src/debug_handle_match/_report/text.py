@@ -5,11 +5,19 @@ from collections import Counter
 from .findings import Findings, Row
 
 _SHOWN = 3
+_STAGES = {
+    "export": "torch.export",
+    "dynamo": "Dynamo",
+    "aot_autograd": "AOTAutograd",
+    "decomposition": "a decomposition",
+    "inductor_pass": "an Inductor pass",
+    "codegen": "Inductor's lowering or code generation",
+}
 HEADINGS = ("nodes", "own error", "SQNR dB", "error", "source")
 
 
 def render(report: Findings, limit: int | None) -> str:
-    lines = [headline(report), *report.notes]
+    lines = [headline(report), *remarks(report)]
     for row in report.culprits[:_SHOWN]:
         lines += ["", *describe(row)]
     worst_first = sorted(report.ranked, key=lambda row: not row.culprit)
@@ -28,7 +36,27 @@ def render(report: Findings, limit: int | None) -> str:
 
 def headline(report: Findings) -> str:
     verdict = _count(len(report.culprits), "culprit") if report.culprits else "No culprit"
-    return f"{verdict} in {_count(len(report.rows), 'row')} on {report.backend}."
+    line = f"{verdict} in {_count(len(report.rows), 'row')} on {report.backend}."
+    if report.output_error is None:
+        return line
+    return f"{line} The error against eager is {report.output_error:.2g}."
+
+
+def remarks(report: Findings) -> list[str]:
+    lines = list(report.notes)
+    if report.float64_errors:
+        eager, theirs = report.float64_errors
+        # Two right runs differ by chance, in either direction.
+        verdict = (
+            "further from it than eager"
+            if theirs > 1.25 * eager
+            else "no further from it than eager"
+        )
+        lines.append(
+            f"Against a float64 run, the error is {theirs:.2g} and eager's is {eager:.2g}:"
+            f" {report.backend} is {verdict}."
+        )
+    return lines + [f"Not checked: {line}" for line in report.unchecked]
 
 
 def _count(number: int, noun: str) -> str:
@@ -36,7 +64,8 @@ def _count(number: int, noun: str) -> str:
 
 
 def describe(row: Row) -> list[str]:
-    lines = [f"{label(row)} ({row.op}) is wrong: own error {row.own_error:.2g}"]
+    phase = " in backward" * (row.phase == "backward")
+    lines = [f"{label(row)} ({row.op}) is wrong{phase}: own error {row.own_error:.2g}"]
     for where in row.places[:_SHOWN]:
         path = f"{where.filename}:{where.lineno}" if where.filename else "an unknown line"
         lines.append(f"  at {path}" + (f" in {where.module}" if where.module else ""))
@@ -46,7 +75,8 @@ def describe(row: Row) -> list[str]:
             lines.append(f"    annotation: {where.annotation}")
     if len(row.places) > _SHOWN:
         lines.append(f"  and {_count(len(row.places) - _SHOWN, 'more line')}")
-    return [*lines, f"  {row.detail}"]
+    stage = [f"  the fault enters in {_STAGES.get(row.stage, row.stage)}"] if row.stage else []
+    return [*lines, f"  {row.detail}", *stage]
 
 
 def cells(row: Row) -> tuple[str, ...]:

@@ -30,9 +30,14 @@ def taken_branch(
 
 def _branch(model: Model, cond: Node, taken: int) -> tuple[GraphModule, list[Any]]:
     """A branch that holds the weights among its operands, and the operands that are left."""
-    body, inputs = copy_module(ops.bodies(cond)[taken])[0], []
-    placeholders = body.graph.find_nodes(op="placeholder")
-    for node, operand in zip(placeholders, leaves(list(cond.args[3:])), strict=True):
+    body = copy_module(ops.bodies(cond)[taken])[0]
+    return body, holding(body, model, leaves(list(cond.args[3:])))
+
+
+def holding(body: GraphModule, model: Model, operands: list[Any]) -> list[Any]:
+    """Make `body` hold those of its operands that are the model's weights. Returns the others."""
+    placeholders, inputs = body.graph.find_nodes(op="placeholder"), []
+    for node, operand in zip(placeholders, operands, strict=True):
         if operand in model.specs and model.specs[operand].kind != InputKind.USER_INPUT:
             body.register_buffer(node.name, model.values[operand].detach())
             with body.graph.inserting_after(placeholders[-1]):
@@ -42,4 +47,4 @@ def _branch(model: Model, cond: Node, taken: int) -> tuple[GraphModule, list[Any
     for node in set(placeholders) - {node for node, _ in inputs}:
         body.graph.erase_node(node)
     body.recompile()
-    return body, [operand for _, operand in inputs]
+    return [operand for _, operand in inputs]

@@ -1,11 +1,14 @@
 """A candidate that is an exported program, and runs on a backend."""
 
-from collections.abc import Collection
+import functools
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from .._child import Children
 from .._graph import ops
 from .._graph.align import align
 from .._graph.model import Model
@@ -15,8 +18,17 @@ from . import expose
 
 
 class Exported:
-    def __init__(self, reference: Model, model: Model, backend: Backend) -> None:
+    def __init__(
+        self,
+        reference: Model,
+        model: Model,
+        backend: Backend,
+        children: Children,
+        *,
+        here: bool = False,
+    ) -> None:
         self.reference, self.model, self.backend = reference, model, backend
+        self._start = functools.partial(children.start, here=here)
         self.is_reference = model is reference
         #: Our node for each of the reference's.
         self.pairs = (
@@ -30,16 +42,26 @@ class Exported:
         }
 
     def run(self, nodes: Collection[Node]) -> dict[Node, Any]:
-        values = expose.run(self.model, self.backend, [self.pairs[node] for node in nodes])
+        values = self.lower(self.model, [self.pairs[node] for node in nodes])
         return {node: values[self.pairs[node]] for node in nodes}
 
-    def run_untouched(self) -> dict[Node, Any]:
+    def lower(self, model: Model, exposed: Collection[Node] = ()) -> dict[Node, Any]:
+        job, wanted = expose.lowering(model, self.backend, exposed)
+        with self._start(job) as result:
+            return {n: x for n, x in zip(wanted, result(), strict=True) if isinstance(n, Node)}
+
+    @contextmanager
+    def untouched(self) -> Iterator[Callable[[], dict[Node, Any]]]:
         as_is = Model(self.model.program, as_is=True)
         twins = zip(self.model.specs, as_is.specs, strict=True)
         as_is.values = {new: self.model.values[old] for old, new in twins}
-        values = expose.run(as_is, self.backend, [])
-        ends = zip(self.reference.outputs, as_is.outputs, strict=True)
-        return {node: values[ours] for node, ours in ends if node in self.pairs}
+
+        def outputs() -> dict[Node, Any]:
+            ends = zip(self.reference.outputs, result(), strict=True)
+            return {node: value for node, value in ends if node in self.pairs}
+
+        with self._start(expose.lowering(as_is, self.backend, [])[0]) as result:
+            yield outputs
 
     def quantized(self, nodes: Collection[Node]) -> set[Node]:
         if self.is_reference or any(map(ops.is_quantized, self.reference.graph.nodes)):

@@ -1,11 +1,13 @@
 """Make chosen nodes of a model into outputs, and run it on a backend."""
 
 import dataclasses
-from collections.abc import Collection
+import functools
+from collections.abc import Callable, Collection
 from copy import deepcopy
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torch.export.graph_signature import (
     ExportGraphSignature,
     InputKind,
@@ -17,8 +19,8 @@ from torch.fx import Node
 
 from .._errors import BackendError, blaming
 from .._graph import ops
-from .._graph.model import Model, clone, copy_module
-from .._hooks.programs import leaves, rebuild
+from .._graph.model import Model, clone, copy_module, is_returned
+from .._hooks.programs import leaves, map_tensors, rebuild
 from ..backends import Backend
 
 ACTIVATIONS = {"clamp", "hardtanh", "relu", "relu6"}
@@ -43,8 +45,10 @@ def unexposable(model: Model) -> dict[Node, str]:
     return reasons
 
 
-def run(model: Model, backend: Backend, exposed: Collection[Node]) -> dict[Node, Any]:
-    """The values of the model's outputs and of `exposed`, as the backend computes them."""
+def lowering(
+    model: Model, backend: Backend, exposed: Collection[Node]
+) -> tuple[Callable[[], list[Any]], list[Any]]:
+    """A job that runs the backend, and the nodes whose values it gives: outputs, then `exposed`."""
     module, copies = copy_module(model.module)
     end, outputs = module.graph.output_node(), model.outputs
     returned = set(outputs)
@@ -52,7 +56,8 @@ def run(model: Model, backend: Backend, exposed: Collection[Node]) -> dict[Node,
     taps = [_tap(copies[node], node in model.memory.overwritten) for node in extra]
     end.args = ((*leaves(end.args[0]), *taps),)
     old = model.program.graph_signature
-    specs = [*old.output_specs]
+    plain = {"kind": OutputKind.USER_OUTPUT, "target": None}
+    specs = [dataclasses.replace(s, **plain) if is_returned(s) else s for s in old.output_specs]  # type: ignore[arg-type]
     specs += [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(tap.name), None) for tap in taps]
     specs = [
         _renamed(spec, result) for spec, result in zip(specs, leaves(end.args[0]), strict=True)
@@ -69,12 +74,22 @@ def run(model: Model, backend: Backend, exposed: Collection[Node]) -> dict[Node,
     inputs = deepcopy([model.values[node] for node in model.inputs])
     signature = ExportGraphSignature(deepcopy(old.input_specs), deepcopy(specs))
     program = rebuild(model.program, module, signature, state, inputs)
+    wanted = outputs + extra
+    return functools.partial(_run, backend, program, inputs, len(wanted)), wanted
+
+
+def _run(backend: Backend, program: ExportedProgram, inputs: list[Any], count: int) -> list[Any]:
     with blaming("the backend failed", BackendError), torch.no_grad():
         results = leaves(backend(program, inputs))
-    wanted = outputs + extra
-    if len(results) != len(wanted):
-        raise BackendError(f"the backend returned {len(results)} values, not {len(wanted)}")
-    return {n: value for n, value in zip(wanted, results, strict=True) if isinstance(n, Node)}
+    if len(results) != count:
+        raise BackendError(f"the backend returned {len(results)} values, not {count}")
+    return map_tensors(_compact, results)
+
+
+def _compact(value: torch.Tensor) -> torch.Tensor:
+    """A view would take all of its base along to another process."""
+    is_part = value.layout == torch.strided and value.untyped_storage().nbytes() > value.nbytes
+    return value.detach().clone() if is_part else value.detach()
 
 
 def _tap(node: Node, overwritten: bool) -> Node:

@@ -8,7 +8,7 @@ import copy
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -66,8 +66,9 @@ class Hooked:
         values |= zip(self._outputs, map(_plain, results), strict=True)
         return {node: values[node] for node in nodes}
 
-    def run_untouched(self) -> dict[Node, Any]:
-        return self.run([node for node in self._outputs if isinstance(node, Node)])
+    @contextmanager
+    def untouched(self) -> Iterator[Callable[[], dict[Node, Any]]]:
+        yield lambda: self.run([node for node in self._outputs if isinstance(node, Node)])
 
     def quantized(self, nodes: Collection[Node]) -> set[Node]:
         return {node for node in nodes if (dtype := self.dtypes[node]) and dtype.is_floating_point}

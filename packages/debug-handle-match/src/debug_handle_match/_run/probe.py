@@ -3,8 +3,8 @@
 import bisect
 import functools
 import gc
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
@@ -35,8 +35,8 @@ class Candidate(Protocol):
 
     def run(self, nodes: Collection[Node]) -> dict[Node, Any]: ...
 
-    def run_untouched(self) -> dict[Node, Any]:
-        """The outputs, with nothing else exposed."""
+    def untouched(self) -> AbstractContextManager[Callable[[], dict[Node, Any]]]:
+        """Start a run with nothing exposed. Yields a function that waits for its outputs."""
 
     def quantized(self, nodes: Collection[Node]) -> set[Node]:
         """Those of `nodes` that it computes from quantized values, where the reference does not."""
@@ -78,12 +78,10 @@ class Probe:
 
     def run(self, nodes: Collection[Node] = ()) -> dict[Node, Any]:
         """One lowering, which gives the values of `nodes` and the pinned ones."""
-        with self._counted():
-            return self.candidate.run(dict.fromkeys([*nodes, *self.pinned]))
-
-    def run_untouched(self) -> dict[Node, Any]:
-        with self._counted():
-            return self.candidate.run_untouched()
+        self.bar.total = max(self.bar.total, self.bar.n + 1)
+        values = self.candidate.run(dict.fromkeys([*nodes, *self.pinned]))
+        self.bar.update()
+        return values
 
     def examine_all(self) -> dict[Node, Verdict]:
         verdicts = self.examine(list(self.visible))
@@ -115,12 +113,6 @@ class Probe:
                 gc.collect()  # Graphs are cycles, and a backend's may hold the values still.
                 trim()
         return verdicts
-
-    @contextmanager
-    def _counted(self) -> Iterator[None]:
-        self.bar.total = max(self.bar.total, self.bar.n + 1)
-        yield
-        self.bar.update()
 
     def _batches(
         self, targets: list[Node], known: set[Node]

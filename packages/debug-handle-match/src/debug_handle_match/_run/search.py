@@ -1,23 +1,29 @@
 """Catch a fault that exposure hides, as when it undoes the fusion that holds the bug."""
 
-import bisect
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.fx import Node
 
+from .._graph.cut import shrink
 from .._judge.distance import distance
 from .._judge.judge import Verdict
 from .._judge.replay import region
 from .probe import Probe
 
+HIDDEN = (
+    "Only the untouched lowering is wrong: exposing a value hides the fault."
+    " The culprit is the smallest region that was found to show it."
+)
 _WINDOW = 8
 
 
-def hidden_fault(probe: Probe, exposed: Mapping[Node, Verdict]) -> dict[Node, Verdict]:
+def hidden_fault(
+    probe: Probe, exposed: Mapping[Node, Verdict], untouched: dict[Node, Any] | None
+) -> dict[Node, Verdict]:
     """Given that no `exposed` op is wrong, the smallest region that is wrong when left alone."""
-    for seen in _plain_runs(probe):
+    for seen in _plain_runs(probe, untouched):
         checked = probe.checked
         differ = [n for n in seen if n not in checked or distance(seen[n], checked[n])]
         verdicts = probe.judge(seen, differ)
@@ -43,11 +49,10 @@ def hidden_fault(probe: Probe, exposed: Mapping[Node, Verdict]) -> dict[Node, Ve
     return {}
 
 
-def _plain_runs(probe: Probe) -> Iterator[dict[Node, Any]]:
-    # Outputs mean nothing without the random numbers behind them, and they don't show the buffers.
-    if not probe.random:
-        yield probe.run_untouched()
-    if probe.random or probe.state:
+def _plain_runs(probe: Probe, untouched: dict[Node, Any] | None) -> Iterator[dict[Node, Any]]:
+    if untouched is not None:
+        yield untouched
+    if untouched is None or probe.state:  # Outputs don't show the buffers.
         yield probe.run()
 
 
@@ -76,10 +81,5 @@ def _narrow(probe: Probe, nodes: list[Node]) -> dict[Node, Verdict]:
 
     if not shows(nodes):
         return {}
-    end = bisect.bisect(range(1, len(nodes)), False, key=lambda i: shows(nodes[:i])) + 1
-    start = bisect.bisect(range(1, end), False, key=lambda i: not shows(nodes[i:end]))
-    hidden = nodes[start:end]
-    for node in hidden[1:-1][:8]:  # Ops of other branches may lie between the two ends.
-        if shows(fewer := [other for other in hidden if other is not node]):
-            hidden = fewer
+    shrink(nodes, shows)
     return best

@@ -1,0 +1,217 @@
+"""Run a job in another process, so that a kernel that crashes or hangs leaves the caller alive.
+
+A forked child is the caller as it stands, with whatever it has registered or patched. But neither
+CUDA nor autograd's device threads survive a fork, so a machine with an accelerator starts a fresh
+Python instead, and sends it the job by pickle.
+"""
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import cloudpickle
+import torch
+
+from ._errors import BackendError, Crash, InputError, summary
+from ._heap import trim
+from ._hooks import compiler, programs
+
+T = TypeVar("T")
+_PR_SET_PDEATHSIG, _OMP_PAUSE_HARD = 1, 2
+_SERVE = "from debug_handle_match._child import serve; serve()"
+
+
+def can_fork() -> bool:
+    return sys.platform == "linux" and not torch.accelerator.is_available()
+
+
+class Children:
+    """Starts jobs, each of which gets `timeout` seconds. Unless `enabled`, they run right here."""
+
+    def __init__(
+        self, timeout: float | None = None, *, enabled: bool = True, spawns: bool = True
+    ) -> None:
+        self.timeout = timeout
+        self.forks = enabled and can_fork()
+        self._spawns = enabled and spawns and not self.forks
+        self._fresh: subprocess.Popen[str] | None = None
+        #: Why a job had to run without the protection of a child, if one did.
+        self.unguarded = ""
+
+    def run(self, job: Callable[[], T], *, here: bool = False) -> T:
+        with self.start(job, here=here) as result:
+            return result()
+
+    @contextlib.contextmanager
+    def start(self, job: Callable[[], T], *, here: bool = False) -> Iterator[Callable[[], T]]:
+        """Yields a function that waits for the result. A fork works meanwhile.
+
+        A fresh Python lacks what this one has registered or patched. `here` says that the result
+        depends on that, so that such a child only rehearses the job before it runs here.
+        """
+        if not self.forks:
+            yield (lambda: self._rehearsed(job, here)) if self._spawns else job
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            child = _Fork(job, Path(folder, "result"))
+            started = time.monotonic()
+            try:
+                yield lambda: _unpack(self._wait(child, Path(folder, "result"), started))
+            finally:
+                child.kill()
+
+    def close(self) -> None:
+        if self._fresh:
+            with self._fresh as process:
+                process.kill()
+            self._fresh = None
+
+    def _rehearsed(self, job: Callable[[], T], here: bool) -> T:
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                _write((compiler.switches(), job, here), Path(folder, "job"))
+            except Exception as error:
+                self.unguarded = summary(error)
+                return job()
+            self._fresh = process = self._fresh or subprocess.Popen(
+                [sys.executable, "-c", _SERVE],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                text=True,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            )
+            print(folder, file=process.stdin, flush=True)
+            try:
+                result, failure = self._wait(process, Path(folder, "result"), time.monotonic())
+                if isinstance(failure, Crash):
+                    raise failure
+            except BaseException:
+                self.close()
+                raise
+        if failure or here:
+            result = job()
+            self.unguarded = summary(failure) if failure else self.unguarded
+        return result
+
+    def _wait(self, child: Any, path: Path, started: float) -> tuple[Any, Exception | None]:
+        while True:
+            status = child.poll()
+            if path.exists():
+                with path.open("rb") as file:
+                    return pickle.load(file)
+            if status is not None:
+                how = f"status {status}" if status >= 0 else signal.Signals(-status).name
+                raise Crash(f"the backend crashed: its process ended with {how}")
+            if self.timeout and time.monotonic() > started + self.timeout:
+                raise Crash(f"the backend hung: it had not finished after {self.timeout:g} s")
+            time.sleep(0.01)
+
+
+class _Fork:
+    """A forked child, with the `poll` and `kill` of a `Popen`."""
+
+    def __init__(self, job: Callable[[], Any], path: Path) -> None:
+        _flush()
+        # GNU OpenMP would wait in the child for threads that only the parent has.
+        ctypes.CDLL(programs.LIBRARY).omp_pause_resource_all(_OMP_PAUSE_HARD)
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            self._pid, self._status = os.fork(), None
+        if self._pid:
+            return
+        try:
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            faulthandler.disable()
+            compiler.forget_threads()
+            _attempt(job, path)
+            _flush()
+        finally:
+            os._exit(1)
+
+    def poll(self, flags: int = getattr(os, "WNOHANG", 0)) -> int | None:
+        if self._status is None and (ended := os.waitpid(self._pid, flags))[0]:
+            self._status = os.waitstatus_to_exitcode(ended[1])
+        return self._status
+
+    def kill(self) -> None:
+        if self.poll() is None:
+            os.kill(self._pid, signal.SIGKILL)
+            self.poll(0)
+
+
+def serve() -> None:
+    """The fresh Python's main loop. Each line of its input is a folder that holds a job."""
+    warnings.simplefilter("ignore")  # The caller would repeat them.
+    for line in sys.stdin:
+
+        def job(folder: Path = Path(line.rstrip("\n"))) -> Any:  # noqa: B008
+            with (folder / "job").open("rb") as file:
+                switches, given, rehearsal = pickle.load(file)
+            try:
+                exec(switches)
+                result = given()
+            finally:
+                _check_device()
+            return None if rehearsal else result
+
+        _attempt(job, Path(line.rstrip("\n"), "result"))
+
+
+def _check_device() -> None:
+    """After an illegal access or a device-side assert, the process can't use CUDA again."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+    except Exception as error:
+        raise Crash(f"the backend crashed: {summary(error)}") from None
+
+
+def _attempt(job: Callable[[], Any], path: Path) -> None:
+    try:
+        result = job()
+        trim()  # This walks the heap, so that a kernel that has overrun a buffer crashes now.
+        _flush()
+        _write((result, None), path)
+    except Exception as error:
+        ours = isinstance(error, InputError | BackendError)
+        sent = type(error)(*error.args) if ours else RuntimeError(summary(error))
+        sent.add_note("In a child process:\n" + "".join(traceback.format_exception(error)))
+        _write((None, sent), path)
+
+
+def _unpack(outcome: tuple[Any, Exception | None]) -> Any:
+    if outcome[1]:
+        raise outcome[1]
+    return outcome[0]
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.export.ExportedProgram):
+            return programs.reduce(value)
+        return super().reducer_override(value)
+
+
+def _write(value: Any, path: Path) -> None:
+    """The file appears only when it is whole."""
+    with path.with_suffix(".part").open("wb") as file:
+        _Pickler(file).dump(value)
+    path.with_suffix(".part").replace(path)
+
+
+def _flush() -> None:
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()

@@ -1,0 +1,153 @@
+"""The private parts of `torch.compile`: its settings, and its stages one by one."""
+
+import contextlib
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+#: The stages after Dynamo, in order. Compiling "up to" one runs the graph that it leaves in eager.
+STAGES = ("aot_autograd", "decomposition", "inductor_pass", "codegen")
+_CONFIGS = ("torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")
+_PRECISIONS = ("cuda.matmul", "cudnn.conv", "mkldnn.matmul", "mkldnn.conv")
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """`torch.compile` with these keywords, as far as `stage`."""
+
+    settings: Mapping[str, Any]
+    stage: str = "codegen"
+    #: Inductor's options that we add to the user's.
+    extra: Mapping[str, Any] | None = None
+
+    @contextlib.contextmanager
+    def __call__(self, function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+        from torch._inductor import config
+
+        settings = dict(self.settings)
+        patches = dict(self.extra or {})
+        if self.stage != "codegen":
+            patches |= self.options | {"fx_graph_cache": False}
+            settings = self.tracing | {"backend": _backend(self.stage)}
+        with afresh(), config.patch(patches):
+            yield torch.compile(function, **settings)
+
+    @property
+    def tracing(self) -> dict[str, Any]:
+        """The keywords that Dynamo reads."""
+        return {key: value for key, value in self.settings.items() if key in _TRACING}
+
+    @property
+    def options(self) -> dict[str, Any]:
+        from torch._inductor import list_mode_options
+
+        mode, given = self.settings.get("mode") or "default", self.settings.get("options") or {}
+        named = {key.replace("-", "_"): v for key, v in given.items() if key != "guard_filter_fn"}
+        return list_mode_options(mode) | named | dict(self.extra or {})
+
+    def run_graph(self, module: GraphModule, inputs: Sequence[Any]) -> Any:
+        """Compile a graph of ATen ops, which needs no Dynamo, and run it once."""
+        from torch._inductor.compile_fx import compile_fx
+
+        for node in module.graph.nodes:  # Its traced values belong to another fake mode.
+            node.meta = {}
+        options = self.options | {"triton.cudagraphs": False, "freezing": False}
+        return compile_fx(module, inputs, config_patches=options)(*inputs)
+
+
+_TRACING = ("fullgraph", "dynamic")
+
+
+def _backend(stage: str) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+
+    passes = functools.partial(compile_fx, inner_compile=_after_passes)
+    return dict(zip(STAGES, ("aot_eager", "aot_eager_decomp_partition", passes), strict=False))[
+        stage
+    ]
+
+
+def _after_passes(module: GraphModule, inputs: Any, **kwargs: Any) -> Any:
+    """In place of Inductor's code generation: apply its last passes, and run the graph as it is."""
+    from functorch.compile import make_boxed_func
+    from torch._inductor import compile_fx as steps
+    from torch._inductor.virtualized import V
+
+    steps.view_to_reshape(module)
+    with torch.no_grad():
+        mode = steps.fake_tensor_prop(module, inputs)
+    with V.set_fake_mode(mode):
+        steps._recursive_post_grad_passes(module, is_inference=kwargs.get("is_inference", False))
+    module.recompile()
+    return make_boxed_func(module.forward)
+
+
+@contextlib.contextmanager
+def afresh() -> Iterator[None]:
+    """Dynamo would reuse what it compiled before, and what it learnt about changing sizes."""
+    torch.compiler.reset()
+    try:
+        yield
+    finally:
+        torch.compiler.reset()
+
+
+def uncompiled(function: Any) -> Any:
+    """What `torch.compile` was given, if `function` is its result."""
+    from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
+
+    return function._orig_mod if isinstance(function, OptimizedModule) else innermost_fn(function)
+
+
+@functools.cache
+def warm_up() -> None:
+    """Do once what the first compilation in a process does, or else every child would."""
+    from torch._inductor import codecache, compile_fx, cpu_vec_isa  # noqa: F401
+
+    codecache.torch_key()
+    cpu_vec_isa.pick_vec_isa()
+
+
+def forget_threads() -> None:
+    """In a forked child, Inductor's pool would wait for threads that only the parent has."""
+    if module := sys.modules.get("torch._inductor.async_compile"):
+        module.AsyncCompile.pool.cache_clear()
+
+
+def switches() -> str:
+    """Python that gives another process the compiler's settings, and the precision of products."""
+    lines = []
+    for name in filter(sys.modules.__contains__, _CONFIGS):
+        config = sys.modules[name]
+        with warnings.catch_warnings(action="ignore"):  # Some are deprecated.
+            values = {key: getattr(config, key) for key, e in config._config.items() if not e.alias}
+        for key, value in values.items():
+            if is_literal(value) and value != config._config[key].default:
+                lines += [f"import {name}", f"{name}.{key} = {value!r}"]
+    for name in _PRECISIONS:
+        precision = functools.reduce(getattr, name.split("."), torch.backends).fp32_precision
+        if precision != ("tf32" if name == "cudnn.conv" else "none"):
+            lines += ["import torch", f"torch.backends.{name}.fp32_precision = {precision!r}"]
+    return "\n".join(dict.fromkeys(lines))
+
+
+def is_literal(value: Any) -> bool:
+    """Whether `repr(value)` is Python that needs no import."""
+    if type(value) is dict:
+        return all(map(is_literal, value.items()))
+    if type(value) in (list, tuple):
+        return all(map(is_literal, value))
+    return type(value) in (bool, int, str, type(None)) or (
+        type(value) is float and abs(value) < float("inf")
+    )
+
+
+def mark_dynamic(value: Any, dims: Sequence[int]) -> None:
+    for dim in dims:
+        torch._dynamo.maybe_mark_dynamic(value, dim)

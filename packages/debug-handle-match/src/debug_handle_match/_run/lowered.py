@@ -1,0 +1,142 @@
+"""Check an exported program on a backend: the steps, in order."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+from tqdm.auto import tqdm
+
+from .. import backends
+from .._child import Children
+from .._errors import BackendError, InputError, blaming
+from .._graph import ops
+from .._graph.model import Model
+from .._hooks.programs import map_tensors
+from .._judge.judge import Verdict
+from .._judge.replay import survey
+from .._judge.tolerance import Limits
+from .._report.report import Report
+from .._report.rows import report
+from . import failure
+from .branches import taken_branch
+from .exported import Exported
+from .hooked import Hooked, has_quantized_layers
+from .probe import Probe
+from .search import HIDDEN, hidden_fault
+
+_HOOKED = "The candidate can't be exported, so a row runs from one of its submodules to the next."
+
+
+class Lowering:
+    def __init__(
+        self, backend: backends.Backend, children: Children, limits: Limits, budget: float
+    ) -> None:
+        self.backend, self.children, self.limits, self.budget = backend, children, limits, budget
+
+    def probe(
+        self, reference: Any, candidate: Any, args: Any, kwargs: Any, bar: "tqdm[Any]"
+    ) -> Probe:
+        ours = Model(_exported(reference, "reference", args, kwargs))
+        ours.bind(args, kwargs)
+        survey(ours)
+        theirs = self._candidate(ours, candidate, args, kwargs)
+        return Probe(ours, theirs, self.limits, self.budget, bar)
+
+    def report(self, probe: Probe, name: str) -> Report:
+        theirs = probe.candidate
+        try:
+            verdicts = self._verdicts(probe)
+        except BackendError as error:
+            if not isinstance(theirs, Exported):
+                raise
+            probe.bar.set_description("searching for the ops that the backend fails on")
+            verdict = failure.narrow(theirs, error)
+            reasons = dict.fromkeys(theirs.model.graph.nodes, "the backend failed on other ops")
+            found = report(theirs.model, name, {verdict.nodes[-1]: verdict}, reasons, [])
+            return dataclasses.replace(found, output_error=math.inf)
+        if isinstance(theirs, Exported):
+            self._look_inside_branches(theirs, verdicts)
+        else:
+            probe.notes.append(_HOOKED)
+        return report(probe.reference, name, verdicts, probe.reasons, probe.notes)
+
+    def _verdicts(self, probe: Probe) -> dict[Node, Verdict]:
+        probe.bar.set_description("lowering with values exposed")
+        # Outputs mean nothing without the random numbers behind them.
+        with contextlib.nullcontext() if probe.random else probe.candidate.untouched() as untouched:
+            verdicts = probe.examine_all()
+            if any(verdict.wrong for verdict in verdicts.values()):
+                return verdicts
+            probe.bar.set_description("lowering untouched")
+            seen = untouched and untouched()
+            probe.bar.update()
+        if hidden := hidden_fault(probe, verdicts, seen):
+            covered = {node for verdict in hidden.values() for node in verdict.nodes}
+            verdicts = {n: v for n, v in verdicts.items() if n not in covered} | hidden
+            probe.notes.insert(0, HIDDEN)
+        return verdicts
+
+    def _candidate(self, reference: Model, given: Any, args: Any, kwargs: Any) -> Exported | Hooked:
+        model = reference
+        if has_quantized_layers(given):
+            if not isinstance(self.backend, backends.Eager):
+                raise InputError(
+                    "the candidate has quantized layers of torch.ao, which can't be exported and run"
+                    ' only on PyTorch\'s own kernels. Pass backend="eager"'
+                )
+            return Hooked(reference, given, args, kwargs)
+        if given is not None:
+            inputs = _converted(given, reference, (args, kwargs))
+            model = Model(_exported(given, "candidate", *inputs))
+            model.bind(args, kwargs, cast=True)
+        here = isinstance(self.backend, backends.Inductor)
+        return Exported(reference, model, self.backend, self.children, here=here)
+
+    def _look_inside_branches(self, candidate: Exported, verdicts: Mapping[Node, Verdict]) -> None:
+        for node, verdict in verdicts.items():
+            ours, theirs = ops.producer(node), ops.producer(candidate.pairs[node])
+            if verdict.wrong and ops.name(ours) == ops.name(theirs) == "cond":
+                # A branch that can't stand alone leaves the blame with the `cond`.
+                with contextlib.suppress(InputError, BackendError):
+                    body, args, other = taken_branch(
+                        candidate.reference, ours, candidate.model, theirs
+                    )
+                    inner = self.report(
+                        self.probe(body, other, args, {}, tqdm(disable=True, total=0)), ""
+                    )
+                    verdict.inside = next(iter(inner.culprits), None)
+
+
+def _converted(model: object, reference: Model, given: Any) -> Any:
+    """The inputs for a module that is the reference in another precision, as after `.half()`."""
+    if not isinstance(model, torch.nn.Module):
+        return given
+    ours, theirs = (
+        {weight.dtype for weight in module.parameters() if weight.is_floating_point()}
+        for module in (reference.program, model)
+    )
+    if len(theirs) != 1 or not ours or theirs <= ours:
+        return given
+    return map_tensors(lambda x: x.to(*theirs) if x.dtype in ours else x, given)
+
+
+class _Function(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+def _exported(model: Any, role: str, args: Any, kwargs: Any) -> ExportedProgram:
+    if isinstance(model, ExportedProgram):
+        return model
+    with blaming(f"the {role} can't be exported"):
+        module = model if isinstance(model, torch.nn.Module) else _Function(model)
+        return torch.export.export(module, args, kwargs)
