@@ -146,63 +146,6 @@ def test_the_second_optimizers_bad_gradient_stops_the_first_too(device):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-class Average(nn.Linear):
-    def __init__(self):
-        super().__init__(4, 4)
-        self.register_buffer("mean", torch.zeros(4))
-
-    def forward(self, x):
-        self.mean = 0.9 * self.mean + 0.1 * x.detach().mean(0)
-        return super().forward(x - self.mean)
-
-
-def with_a_teacher(parts, x):
-    with torch.no_grad():
-        x = parts[2](x)
-    y = parts[0](x)
-    with torch.no_grad():
-        target = parts[1](x)
-    return y - target
-
-
-USES_OF_BUFFERS = {
-    "assigned anew": lambda parts, x: parts[0](x),
-    "called twice": lambda parts, x: parts[1](x) + parts[1][0](x),
-    "with no gradient": with_a_teacher,
-}
-
-
-@pytest.mark.parametrize("name", USES_OF_BUFFERS)
-def test_buffers_are_put_back(device, name):
-    norms = nn.Sequential(nn.BatchNorm1d(4)), nn.BatchNorm1d(4, affine=False)
-    start, data = nn.ModuleList([Average(), *norms]).to(device), torch.randn(4, 3, 4, device=device)
-    data[2, 0, 0] = math.nan
-
-    def run(data):
-        parts, errors = copy.deepcopy(start), []
-        optimizer = optim.SGD(parts.parameters(), 0.1)
-        with checked(on_failure=errors.append):
-            for x in data:
-                optimizer.zero_grad()
-                USES_OF_BUFFERS[name](parts, x).square().sum().backward()
-                optimizer.step()
-        return len(errors), parts.state_dict()
-
-    (failures, got), (_, want) = run(data), run(data[[0, 1, 3]])
-    assert failures == 1
-    torch.testing.assert_close(got, want, rtol=0, atol=0)
-
-
-def test_a_failure_does_not_undo_a_checkpoint_that_was_loaded():
-    model = nn.BatchNorm1d(2)
-    with checked():
-        model(torch.randn(3, 2))
-        model.load_state_dict(model.state_dict() | {"running_mean": torch.full((2,), 7.0)})
-        with pytest.raises(DeviceAssertionError), torch.no_grad():
-            model(torch.full((3, 2), math.nan))
-    assert model.running_mean.tolist() == [7, 7]
-
-
 def test_a_loop_with_no_optimizer_is_checked_too(device):
     model = nn.Linear(2, 2).to(device)
     with pytest.raises(DeviceAssertionError, match="input `input`"), checked():
@@ -309,6 +252,8 @@ LOOKUPS = {
     "scatter": (lambda x, i: x.scatter(0, i[:, None], 1.0), 6),
     "scatter_add_": (lambda x, i: x.clone().scatter_add_(1, i[None], x[:1, :4]), 9),
     "index_add": (lambda x, i: x.index_add(0, i, x[:4]), 6),
+    "with out": (lambda x, i: torch.index_select(x.detach(), 0, i, out=x.new_empty(4, 9)), 6),
+    "multilabel": (lambda x, i: F.multilabel_margin_loss(x[0], F.pad(i, (0, 5), value=-1)), 9),
     "take": (lambda x, i: x.take(i), 54),
     "cross_entropy": (lambda x, i: F.cross_entropy(x[:4], i, label_smoothing=0.1), 9),
     "a loss for images": (lambda x, i: F.nll_loss(x[:4, :, None, None], i[:, None, None]), 9),
@@ -570,31 +515,6 @@ def test_one_bad_element_is_found_in_a_gradient_of_any_size_and_layout(device, d
             assert f"`{number}` is not finite" in str(failure(optimizer.step, model))
 
 
-class Codebook(nn.Linear):
-    def __init__(self):
-        super().__init__(4, 4)
-        self.register_buffer("codes", torch.zeros(4, 20000).T)
-        self.register_buffer("uses", torch.zeros(70000, dtype=torch.long))
-        self.register_buffer("ones", torch.ones(1).expand(4))
-
-    def forward(self, x):
-        self.codes.data.lerp_(x.mean(0), 0.1)
-        self.uses += 1
-        return super().forward(x * self.ones)
-
-
-def test_large_buffers_are_put_back_too(device):
-    model, errors = Codebook().to(device), []
-    optimizer = optim.SGD(model.parameters(), 0.1)
-    with checked(on_failure=errors.append):
-        for value in [1.0, math.nan, 1.0]:
-            model(torch.full((2, 4), value, device=device)).sum().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-    assert len(errors) == 1 and (model.uses == 2).all()
-    torch.testing.assert_close(model.codes, torch.full_like(model.codes, 0.19))
-
-
 @pytest.mark.parametrize("compile", [lambda f: f, torch.compile])
 def test_a_row_with_nothing_to_draw(device, compile):
     sample, weights = compile(lambda p: torch.multinomial(p * 2, 1)), torch.eye(3, device=device)
@@ -663,3 +583,87 @@ def test_a_layers_nan_counts_only_if_it_reaches_the_gradients(device):
         step(keep=False)
     error = failure(partial(step, keep=True))
     assert (str(error), error.module) == ("log produced a NaN", "1")
+
+
+@pytest.mark.parametrize("second", [False, True])
+def test_a_fused_optimizers_failed_step_is_skipped_by_the_next_one_too(device, second):
+    model, data, errors = Net().to(device), batches(device, 2), []
+    first = optim.SGD(model.embed.parameters(), 0.1, fused=True)
+    optimizers = [first, optim.SGD(model.head.parameters(), 0.1, fused=second)]
+    data[1][0][0] = 99
+    with checked(on_failure=errors.append):
+        for ids, scale, labels in data:
+            before = copy.deepcopy(model.state_dict())
+            F.cross_entropy(model(ids, scale), labels).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    assert len(errors) == 1
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_whole_step_in_a_cuda_graph(gpu):
+    start, data = Net().to(gpu), batches(gpu, 6)
+    data[2][1][0], data[4][0][1] = math.nan, 99
+
+    def run(data):
+        model, errors, graph = copy.deepcopy(start), [], torch.cuda.CUDAGraph()
+        optimizer = optim.AdamW(model.parameters(), fused=True, capturable=True)
+        static = [x.clone() for x in data[0]]
+        with checked(model, on_failure=errors.append):
+            with torch.cuda.stream(side := torch.cuda.Stream()):
+                side.wait_stream(torch.cuda.default_stream())
+                train(model, optimizer, [static] * 2)
+            side.synchronize()
+            with torch.cuda.graph(graph):
+                F.cross_entropy(model(*static[:2]), static[2]).backward()
+                optimizer.step()
+            for batch in data:
+                for x, new in zip(static, batch, strict=True):
+                    x.copy_(new)
+                graph.replay()
+        return [(e.step, str(e)[:25]) for e in errors], model.state_dict()
+
+    (errors, got), (none, want) = run(data), run([data[n] for n in (0, 1, 3, 5)])
+    assert (errors, none) == (
+        [(4, "input `scale` holds a NaN"), (6, "index 99 is out of range ")],
+        [],
+    )
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
+def test_a_compressed_sparse_gradient(device):
+    weight = nn.Parameter(torch.eye(3, device=device).to_sparse_csr())
+    weight.grad, optimizer = weight.detach().clone(), optim.SGD([weight], 0.1)
+    with checked():
+        optimizer.step()
+    weight.grad.values()[1] = math.nan
+    assert "is not finite" in str(failure(optimizer.step))
+
+
+def test_the_second_run_is_in_the_mode_of_the_first(device):
+    model = nn.Sequential(nn.Linear(2, 99), nn.Dropout(0.5), Log()).to(device)
+    nn.init.zeros_(model[0].weight), nn.init.ones_(model[0].bias)
+
+    def run():
+        model(torch.ones(2, device=device)).square().sum().backward()
+        model.eval()
+
+    assert str(failure(run)).startswith("log produced an infinity") and not model[1].training
+
+
+def test_a_nan_in_a_scaled_loss_is_not_put_down_to_the_hardware(device):
+    model, scaler = nn.Linear(2, 2).to(device), torch.amp.GradScaler(device)
+    error = failure(lambda: scaler.scale((model(torch.ones(2, device=device)) - 9).sqrt().sum()))
+    assert "such as the loss" in "".join(error.__notes__)
+
+
+@pytest.mark.parametrize("rows", [2, 300_000])
+def test_logits_that_overflow_are_blamed_and_not_a_loss_in_plain_code(device, rows):
+    model = nn.Sequential(nn.Linear(1, 4)).to(device)
+    nn.init.constant_(model[0].weight, 1e30)
+    x, labels = torch.ones(rows, 1, device=device), torch.zeros(rows, device=device).long()
+    x[1] = 1e30
+    error = failure(lambda: F.cross_entropy(model(x), labels).backward())
+    assert (str(error), error.module, error.index) == ("linear overflowed float32", "0", (1, 0))
+    error = failure(lambda: (-model(x.sign())).sqrt().sum().backward())
+    assert "such as the loss" in "".join(error.__notes__)

@@ -14,7 +14,9 @@ import torch, torch.distributed as dist
 from inductor_device_assert import check, checked, deferred
 from inductor_device_assert._checked import world
 from torch import nn
+from torch.distributed.algorithms import Join
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 
@@ -136,6 +138,34 @@ def uneven(rank):
     return [e.values["index"] for e in errors], model.module.head.weight.tolist()
 
 
+def other_joins(rank):
+    errors, model = [], nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+    plain = torch.optim.SGD(model.parameters(), 0.1)
+    zero = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
+
+    def steps(optimizer, values):
+        for value in values:
+            model(torch.full((2,), value)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    with checked(on_failure=errors.append):
+        with model.join():
+            steps(plain, [1.0] * rank)
+        steps(plain, [torch.nan if rank else 1.0])
+        if rank == 0:  # This calls no module.
+            world.PATIENCE, temperature = 1, nn.Parameter(torch.ones(()))
+            temperature.backward()
+            torch.optim.SGD([temperature]).step()
+        dist.barrier()
+        world.PATIENCE = 200
+        with Join([model, zero]):
+            steps(zero, [1.0] * (1 + 2 * rank))
+    with model.join(), checked():
+        steps(plain, [1.0] * (1 + 2 * rank))
+    return len(errors), model.module.weight.tolist()
+
+
 def nan_in_a_sharded_models_input(mesh):
     model = fully_shard(nn.Linear(2, 2), mesh=mesh)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -200,6 +230,7 @@ def main(rank, folder):
             for compile in [lambda model: model, torch.compile]
         ],
         "uneven": uneven(rank),
+        "joins": other_joins(rank),
         "input": outcome(partial(nan_in_a_sharded_models_input, mesh)),
         "dtensor": sharded(rank, mesh),
         "plain": collectives(rank),
@@ -234,6 +265,7 @@ def test_every_rank_raises_the_same_error_and_none_hangs(python, tmp_path):
         assert all(torch.tensor(weight).isfinite().all() for weight in weights)
     assert [results["uneven"][0] for results in ranks] == [[98, 97, 96, 95], [97, 99, 95]]
     assert ranks[0]["uneven"][1] == ranks[1]["uneven"][1]
+    assert ranks[0]["joins"] == ranks[1]["joins"] and ranks[0]["joins"][0] == 1
     assert ranks[0]["input"] == ranks[1]["input"] == [ours, "input `input` holds a NaN", 1, [1]]
     assert ranks[0]["dtensor"][1][0] == ranks[1]["dtensor"][1][0]
     assert [total for _, total in ranks[1]["dtensor"]] == [10, 0, 0]

@@ -15,7 +15,7 @@ from torch import nn
 
 from .._install import install, status
 from .._install.patches import Patches
-from .._runtime import optimizers, threads
+from .._runtime import optimizers, ranks, threads
 from .._runtime.deferred_block import current_block, enter_block, leave_block, open_blocks
 from . import eager_guards, module_calls, modules, watcher
 from .diagnosis import explain
@@ -74,7 +74,7 @@ def leave(old: Watcher, outer: Any, raised: BaseException | None, is_alone: bool
     error = None
     try:
         world = old.join_world(block)
-        if is_alone or (world and not world.leaves_together()):
+        if is_alone or ranks.is_joining(block.group) or (world and not world.leaves_together()):
             block.group = None
         old.after_step()
         if raised is None:

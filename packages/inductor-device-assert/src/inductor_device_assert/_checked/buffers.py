@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, TypeGuard
 
 import torch
@@ -20,52 +23,124 @@ _versions = WeakIdKeyDictionary()
 """Of the other buffers, as they were first seen. Integers are masks and packed weights."""
 
 
-class Snapshot:
-    def __init__(self, buffers: list[dict[str, Any]], trains: bool) -> None:
-        slots = [(own, name, x) for own in filter(None, buffers) for name, x in own.items()]
-        self._bound = [slot for slot in slots if _is_plain(slot[2])]
-        self._lazy = [(own, name) for own, name, x in slots if "running_" in name and is_lazy(x)]
-        groups: dict[object, list[torch.Tensor]] = {}
-        for *_, x in self._bound:
-            if x.numel() <= _SMALL or (trains and _may_be_written(x)):
-                groups.setdefault((x.dtype, x.get_device(), x.ndim == 0), []).append(x)
-        with torch.no_grad():
-            self._copies = [(group, _joined(group)) for group in groups.values()]
-        self._versions: list[int] | None = None
+@dataclass(slots=True, eq=False)
+class _Slot:
+    buffers: dict[str, Any]
+    """A module's `_buffers`."""
+    name: str
+    tensor: torch.Tensor
+    shape: torch.Size
 
-    def _current_versions(self) -> list[int]:
-        return [x._version for *_, x in self._bound]
+    def state(self) -> object:
+        x = self.buffers.get(self.name)
+        return id(x), x is self.tensor and x._version
+
+    def now(self) -> torch.Tensor | None:
+        """What the module holds, unless that no longer fits the copy."""
+        x: Any = self.buffers.get(self.name)
+        old = self.tensor
+        is_alike = x is old or (_is_plain(x) and (x.dtype, x.device) == (old.dtype, old.device))
+        return x if is_alike and x.shape == self.shape else None
+
+
+class _Group:
+    """Buffers of one dtype and device, copied into one flat tensor."""
+
+    def __init__(self, slots: list[_Slot]) -> None:
+        self.slots, self.copy = slots, _joined([slot.tensor for slot in slots])
+
+    def parts(self, flat: torch.Tensor) -> list[torch.Tensor]:
+        pairs = zip(
+            flat.split([slot.shape.numel() for slot in self.slots]), self.slots, strict=True
+        )
+        return [x if len(slot.shape) == 1 else x.view(slot.shape) for x, slot in pairs]
+
+    def now(self) -> list[torch.Tensor]:
+        """The copy stands in for a buffer that no longer fits it."""
+        found = [slot.now() for slot in self.slots]
+        if any(x is None for x in found):
+            pairs = zip(found, self.parts(self.copy), strict=True)
+            return [old if x is None else x for x, old in pairs]
+        return found  # type: ignore[return-value]
+
+
+class Snapshot:
+    @torch.no_grad()
+    def __init__(self, buffers: list[dict[str, Any]], trains: bool) -> None:
+        found = [(own, name, x) for own in filter(None, buffers) for name, x in own.items()]
+        self._slots = [_Slot(own, name, x, x.shape) for own, name, x in found if _is_plain(x)]
+        self._lazy = [(own, name) for own, name, x in found if "running_" in name and is_lazy(x)]
+        groups: dict[object, list[_Slot]] = {}
+        for slot in self._slots:
+            x = slot.tensor
+            if x.numel() <= _SMALL or (trains and _may_be_written(x)):
+                groups.setdefault((x.dtype, x.get_device(), x.ndim == 0), []).append(slot)
+        self._groups = list(map(_Group, groups.values()))
+        self._states: list[object] | None = None
 
     def call_started(self) -> None:
-        self._versions = None
+        """Until `call_ended`, a change to a buffer is the call's, and a failure undoes it."""
+        self._follow_the_user()
+        self._states = None
 
     def call_ended(self) -> None:
-        self._versions = self._current_versions()
+        self._states = [slot.state() for slot in self._slots]
 
-    @property
-    def is_outdated(self) -> bool:
-        """Whether something else than a call has written to them, as `load_state_dict` does."""
-        return self._versions is not None and self._versions != self._current_versions()
+    def _follow_the_user(self) -> None:
+        """What other code has written, as `load_state_dict` does, stays unless it is a NaN."""
+        if self._states is None:
+            return
+        states = zip(self._slots, self._states, strict=True)
+        if not (changed := {slot for slot, then in states if slot.state() != then}):
+            return
+        with torch.inference_mode():
+            for group in self._groups:
+                for slot, old in zip(group.slots, group.parts(group.copy), strict=True):
+                    if slot in changed and (x := slot.now()) is not None:
+                        old.copy_(old.where((x != x).any(), x))
+        for slot in changed:
+            if (x := slot.now()) is None:
+                slot.buffers = {}  # As after `half()`. There is nothing to put back.
+            else:
+                slot.tensor = x
+        self.call_ended()
 
     def restore(self) -> None:
-        versions = zip(self._bound, self._versions or self._current_versions(), strict=True)
-        loaded = {id(x) for (*_, x), then in versions if x._version != then and (x == x).all()}
-        for buffers, name, x in self._bound:
-            buffers[name] = x
-        with torch.inference_mode():
-            for buffers, name in self._lazy:  # As a lazy batch norm makes them.
-                if _is_plain(made := buffers.get(name)):
-                    made.data.fill_(name == "running_var")
-            for group, joined in self._copies:
-                for x, old in zip(group, joined.split([x.numel() for x in group]), strict=True):
-                    if id(x) not in loaded:
-                        x.data.copy_(old.view(x.shape))
+        self._follow_the_user()
+        for slot in self._slots:
+            if slot.name in slot.buffers:
+                slot.buffers[slot.name] = slot.tensor
+        for group in self._groups:
+            for slot, old in zip(group.slots, group.parts(group.copy), strict=True):
+                if slot.buffers and slot.tensor.shape != slot.shape:
+                    slot.tensor.data = slot.tensor.new_empty(slot.shape)
+                with torch.inference_mode():
+                    slot.tensor.data.copy_(old) if slot.buffers else None
+        for buffers, name in self._lazy:  # As a lazy batch norm makes them.
+            if _is_plain(made := buffers.get(name)):
+                made.data.fill_(name == "running_var")
+        if self._states is not None:
+            self.call_ended()
 
-    def floats(self) -> list[torch.Tensor]:
-        """As they are now."""
-        copied = {id(x) for group, _ in self._copies for x in group}
-        now = (buffers.get(name) for buffers, name, x in self._bound if id(x) in copied)
-        return [x for x in now if _is_plain(x) and x.is_floating_point() and x.itemsize > 1]
+    @torch.inference_mode()
+    def restore_if(self, flag: torch.Tensor) -> None:
+        """Take the NaNs out with no wait, before code such as a moving average reads them."""
+        self._follow_the_user()
+        for group in self._floats():
+            if group.copy.device == flag.device:
+                now = group.now()
+                chosen = group.copy.where(flag.bool(), _joined(now))
+                torch._foreach_copy_([x.data for x in now], group.parts(chosen))
+
+    @torch.no_grad()
+    def new_nans(self) -> Iterator[torch.Tensor]:
+        """Tensors that are finite unless a buffer has a NaN that it did not have."""
+        for group in self._floats():
+            now = _joined(group.now()).nan_to_num_(math.nan, 0, 0)
+            yield now.masked_fill_(group.copy != group.copy, 0)
+
+    def _floats(self) -> list[_Group]:
+        return [g for g in self._groups if g.copy.is_floating_point() and g.copy.itemsize > 1]
 
 
 def _is_plain(x: Any) -> TypeGuard[torch.Tensor]:

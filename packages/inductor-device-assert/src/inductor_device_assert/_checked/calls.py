@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -94,6 +94,10 @@ class Recording:
     def obstacle(self) -> str | None:
         """Why it can't run again."""
         return None
+
+    def buffers(self) -> Iterable[torch.Tensor]:
+        """Those that `run` may have assigned anew."""
+        return ()
 
     def is_intact(self) -> bool:
         """Whether its arguments are known to be as they were."""

@@ -47,11 +47,14 @@ class Cause:
     values: dict[str, Any] | None = None
     note: str | None = None
     call: Any = None
+    is_mask: bool = False
+    """Whether it is an infinity that was put there on purpose."""
 
 
 def first_bad(value: Value, counts_infinity: bool) -> Element | None:
     x = widened(value.tensor)
-    for bad in (x.isnan(), x.isinf())[: 1 + counts_infinity]:
+    # A mask is `-inf`, so that is the last to be blamed.
+    for bad in (x.isnan(), x.isinf() & (x.real > 0), x.isinf())[: 1 + 2 * counts_infinity]:
         if bad.any():
             return Element(value, unravel(first_true(bad), x.shape))
     return None
@@ -88,6 +91,7 @@ def find_cause(tracer: Tracer, symptom: Element, inputs: Inputs) -> Cause:
         made = f"overflowed {_dtype(origin)}" if overflowed else f"{verb} {what}"
         message = f"{_name(op)} {made}"
         cause = Cause(message, op.written.place, _users_index(origin), op, False, operands, note)
+    cause.is_mask = _is_deliberate(origin)
     if first_nan and first_nan.op and first_nan is not origin:
         cause.message += f", and {_name(first_nan.op)} made that a NaN"
     elif op and not op.written.is_gradient and path[-1].op and path[-1].op.written.is_gradient:

@@ -31,11 +31,17 @@ _FROM_LATER = (
     "It came from code that ran after the model had returned, such as the loss. Put that code in "
     "a module or a compiled function to have its op named"
 )
+_MAYBE_LATER = f"It did not happen again in the model. {_FROM_LATER.replace('came', 'may come')}"
 
 
 @threads.untraced
-def diagnose(calls: Sequence[Recording], in_backward: bool, counts_infinity: bool) -> Cause | str:
-    """The cause of a bad result or gradient of one of the calls, or else what is known."""
+def diagnose(
+    calls: Sequence[Recording], in_backward: bool, counts_infinity: bool, may_be_later: bool = False
+) -> Cause | str:
+    """The cause of a bad result or gradient of one of the calls, or else what is known.
+
+    `may_be_later` tells that the NaN was seen only after other code had run.
+    """
     why = _NOT_AGAIN if calls else "It came from code outside any module or compiled function"
     for backward in (False, True)[: 1 + in_backward]:
         for call in reversed(calls) if backward else calls:
@@ -46,11 +52,14 @@ def diagnose(calls: Sequence[Recording], in_backward: bool, counts_infinity: boo
                 with _leaving_no_trace(run.tracer):
                     if cause := run.cause(backward, in_backward, counts_infinity):
                         return cause
+                    run.doubt = _FROM_LATER if may_be_later else run.doubt
+                    if run.doubt and backward == in_backward and (cause := run.infinite_result()):
+                        return cause
             except (Exception, Stopped) as error:
                 why = f"The call could not run again to find the cause: {error}".partition("\n")[0]
                 if call.is_intact() and (cause := _bad_argument(call)):
                     return replace(cause, call=call)
-            why = _FROM_LATER if run.was_given_bad_gradient and why is _NOT_AGAIN else why
+            why = run.doubt if run.doubt and why is _NOT_AGAIN else why
     return why
 
 
@@ -119,7 +128,8 @@ class _SecondRun:
 
     def __init__(self, call: Recording) -> None:
         self.tracer = Tracer(lambda: self._running.locate())
-        self.was_given_bad_gradient = False
+        self.doubt: str | None = None
+        """Why the code after the call may be the cause."""
         self._call = self._running = call
         self._results: dict[Recording, list[Any]] = {}
         self._inputs: list[tuple[str, torch.Tensor]] = []
@@ -133,6 +143,8 @@ class _SecondRun:
             elif is_training:  # The others, such as a metric, may hold what they like.
                 results = [results[number] for number in self._call.gradients] or results
             suspects = [self.tracer.value(x) for x in results if is_inexact(x)]
+            stored = (self.tracer.value(x) for x in self._call.buffers() if is_inexact(x))
+            suspects += (value for value in stored if value.key in self.tracer.writers)
         except Stopped as error:
             stopped = error
         except ValueError as error:  # As from `torch.distributions`, which tests its arguments.
@@ -145,6 +157,13 @@ class _SecondRun:
         if stopped:
             raise stopped
         return None
+
+    @torch.no_grad()
+    def infinite_result(self) -> Cause | None:
+        """Of which the loss may have made a NaN. A mask is not blamed."""
+        results = [self.tracer.value(x) for x in self._results[self._call] if is_inexact(x)]
+        causes = (self._first_cause([value], counts_infinity=True) for value in results)
+        return next((cause for cause in causes if cause and not cause.is_mask), None)
 
     def _first_cause(self, suspects: list[Value], counts_infinity: bool) -> Cause | None:
         for counts in dict.fromkeys([False, counts_infinity]):
@@ -181,8 +200,10 @@ class _SecondRun:
     def _backward(self, results: list[Any]) -> list[torch.Tensor]:
         ends, gradients = [], []
         for number, gradient in self._call.gradients.items():
-            if gradient is not None and not is_finite(gradient):
-                gradient, self.was_given_bad_gradient = None, True
+            if gradient is None:
+                self.doubt = self.doubt or _MAYBE_LATER
+            elif not is_finite(gradient):
+                gradient, self.doubt = None, _FROM_LATER
             if (end := results[number]).requires_grad:
                 ends.append(end)
                 made_up = (torch.rand_like(end) + 0.5) / end.numel() ** 0.5

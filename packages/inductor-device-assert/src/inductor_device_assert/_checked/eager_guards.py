@@ -33,9 +33,7 @@ def _guarded_ops() -> Iterator[OpOverload]:
     for name in sorted({*rules.INDEXING, *rules.PROBABILITIES}):
         for packet in filter(None, (getattr(torch.ops.aten, n, None) for n in (name, f"{name}_"))):
             for op in (getattr(packet, overload) for overload in packet.overloads()):
-                is_atens = torch._C._dispatch_has_kernel(op.name())
-                has_out = any(argument.is_out for argument in op._schema.arguments)
-                if is_atens and not has_out and not op._can_decompose():
+                if torch._C._dispatch_has_kernel(op.name()) and not op._can_decompose():
                     yield op
 
 

@@ -11,6 +11,7 @@ import copy
 import functools
 import inspect
 import sys
+from collections.abc import Iterable
 from dataclasses import replace
 from types import FrameType
 from typing import Any
@@ -39,9 +40,11 @@ class ModuleCall(Recording):
         self.root = self.module if root is None else root
         self.args, self._structure = tree_flatten(given)
         self.place = modules.users_line() or Place()
-        self.is_model = modules.facts(self.module).has_parameters
+        facts = modules.facts(self.module)
+        self.is_model = facts.has_parameters
         """If not, it is a loss, a transform or a metric, whose results are not tested."""
-        self.may_run_again = modules.facts(self.module).obstacle is None
+        self.may_run_again = facts.obstacle is None
+        self._modes = [(m, m.training) for ref in facts.modules if (m := ref()) is not None]
         self._versions = self._current_versions()
         self._frame: FrameType | None = None
 
@@ -53,10 +56,16 @@ class ModuleCall(Recording):
     def run(self, args: list[Any]) -> list[Any]:
         self._frame = sys._getframe()
         positional, named = self._structure.unflatten(list(map(_own_copy, args)))
+        changed = [module for module, training in self._modes if module.training != training]
         try:
+            _switch_modes(changed)
             return leaves(self.module(*positional, **named))
         finally:
+            _switch_modes(changed)
             self._frame = None
+
+    def buffers(self) -> Iterable[torch.Tensor]:
+        return self.module.buffers()
 
     @functools.cached_property
     def paths(self) -> dict[nn.Module, str]:
@@ -85,6 +94,12 @@ class ModuleCall(Recording):
         if not self.is_intact():
             return "an argument has been changed in place"
         return modules.facts(self.module).obstacle
+
+
+def _switch_modes(changed: list[nn.Module]) -> None:
+    """`eval()` may have been called before the failure came to light."""
+    for module in changed:
+        module.training = not module.training
 
 
 class _SharingTensors(TorchFunctionMode):

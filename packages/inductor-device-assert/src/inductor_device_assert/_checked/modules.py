@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 from torch import nn
 from torch._dynamo import OptimizedModule
@@ -66,6 +66,7 @@ class Facts(NamedTuple):
     has_parameters: bool
     buffers: list[dict[str, Any]]
     """The `_buffers` of each module in it."""
+    modules: list[ref[nn.Module]]
     paths: dict[int, str]
     """By id, so as not to keep the module alive."""
     obstacle: str | None
@@ -86,7 +87,9 @@ def facts(module: nn.Module) -> Facts:
         obstacle = "it would need the other ranks" if is_shared else None
         _described.update(inner)
         by_id = {id(m): path for m, path in inner.items()}
-        known = _facts[module] = Facts(bool(weights), buffers, by_id, obstacle)
+        known = _facts[module] = Facts(
+            bool(weights), buffers, list(map(ref, inner)), by_id, obstacle
+        )
     return known
 
 

@@ -110,7 +110,7 @@ def _check_index(node: Node, index: Any, size: Any) -> None:
         low = -size if isinstance(size, int) else new(operator.neg, size)
     above, below = new(aten.ge.Scalar, index, low), new(aten.lt.Scalar, index, size)
     ok = new(aten.logical_and.default, above, below)
-    if (ignored := arguments(node).get("ignore_index")) is not None:
+    if (ignored := rules.ignored(rules.family(node.target), arguments(node))) is not None:
         ok = new(aten.logical_or.default, ok, new(aten.eq.Scalar, index, ignored))
     device = index.meta["val"].device
     limit = new(aten.scalar_tensor.default, size, dtype=torch.int64, device=device)

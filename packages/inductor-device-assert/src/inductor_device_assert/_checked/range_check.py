@@ -12,12 +12,12 @@ import torch
 
 from .._ir.encoding import encode
 from .._ir.site import Site
-from .._runtime import Graph, mark, record
+from .._runtime import Graph, mark, record, threads
 from .._runtime.deferred_block import current_block
 from .._runtime.failure import Failure
 from .._runtime.guard import this_thread
 from .cause import Index, unravel
-from .floats import first_true, is_finite, widened
+from .floats import first_true, widened
 from .rules import Range
 
 MakeError = Callable[[Index, Any], BaseException]
@@ -80,14 +80,16 @@ def require(limits: Range, make_error: MakeError) -> torch.Tensor:
 
 def require_finite(tensors: list[torch.Tensor], make_error: MakeError) -> None:
     """They have one device and dtype. The error's index is the number of the first bad one."""
-    if tensors[0].is_cuda:
+    is_cuda = tensors[0].is_cuda
+    if is_cuda and not threads.capturing():  # A replay could not read the kernel's table.
         from . import finite_kernel
 
         check = _Check(torch.Size([len(tensors)]), make_error)
         _on_gpu(partial(finite_kernel.check, tensors), check, tensors[0].device, is_float=False)
     # A sum is the CPU's fastest pass, but may overflow.
-    elif not math.isfinite(sum(widened(x).sum().item() for x in tensors)):
-        is_bad = torch.tensor([not is_finite(x) for x in tensors], device="cpu")
+    elif is_cuda or not math.isfinite(sum(widened(x).sum().item() for x in tensors)):
+        filled = [widened(x) if x.numel() else x.new_zeros(1) for x in tensors]
+        is_bad = ~torch.stack(torch._foreach_norm(filled, math.inf)).isfinite()
         require(Range(is_bad.long(), 0, 0, 0), make_error)
 
 

@@ -20,6 +20,7 @@ _ALONG_DIM = {"gather", "scatter", "scatter_add", "scatter_reduce", "index_selec
 _ALONG_DIM |= {"index_add", "index_copy", "index_fill", "index_reduce"}
 _EMBEDDINGS = {"embedding", "embedding_renorm", "_embedding_bag", "_embedding_bag_forward_only"}
 _LOSSES = {"nll_loss_forward", "nll_loss2d_forward", "multi_margin_loss"}
+_LOSSES |= {"multilabel_margin_loss_forward"}
 INDEXING = _PYTHON_INDEXING | _ALONG_DIM | _EMBEDDINGS | _LOSSES
 
 PROBABILITIES = {
@@ -46,7 +47,7 @@ def family(op: object) -> str:
 
 
 def in_users_words(name: str) -> str:
-    return "the loss" if "nll_loss" in name else name.strip("_").removesuffix("_forward_only")
+    return "the loss" if "nll_loss" in name else name.strip("_").partition("_forward")[0]
 
 
 def indices(
@@ -71,6 +72,11 @@ def indices(
         yield given["indices"], given.get("weight", given.get("self")), 0
     elif name in _LOSSES:
         yield given["target"], given["self"], min(value(given["self"]).ndim - 1, 1)
+
+
+def ignored(name: str, given: dict[str, Any]) -> int | None:
+    """The index that stands for none."""
+    return -1 if name.startswith("multilabel") else given.get("ignore_index")
 
 
 class Range(NamedTuple):
@@ -102,4 +108,4 @@ def ranges(op: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Range]:
             size = tensor.numel() if dim is None else tensor.shape[dim] if tensor.ndim else 1
             if size:
                 low = -size if name in WRAPS else 0
-                yield Range(index, low, size - 1, 0, given.get("ignore_index"))
+                yield Range(index, low, size - 1, 0, ignored(name, given))

@@ -41,19 +41,17 @@ class Step:
         self.is_scaled = False
         self.optimizer: int | None = None
         """The id of the one that has ended it."""
-        self._started = self._finished = 0
         self.calls: deque[Recording] = deque(maxlen=_MAX_CALLS_AT_FIRST if is_first else _MAX_CALLS)
         """Those that backward has reached."""
         self.leaves: dict[int, weakref.ref[torch.Tensor]] = {}
         """The calls' arguments that get a gradient."""
         self._forward: deque[weakref.ref[Recording]] = deque(maxlen=_MAX_CALLS)
         self._results = WeakIdKeyDictionary()
-        self._buffers: dict[nn.Module, Snapshot] = {}
+        self._buffers: dict[object, Snapshot] = {}
 
     def add(self, call: Recording) -> None:
         """Before a call that needs a gradient. An earlier one's result can be computed again."""
         self.has_started = True
-        self._started += 1
         self._forward.append(weakref.ref(call))
         for position, x in enumerate(call.args):
             if getattr(x, "grad_fn", None) is None:
@@ -77,14 +75,22 @@ class Step:
         earlier = {x.call for call in calls for x in call.args if isinstance(x, Earlier)}
         return [call for call in calls if call not in earlier]
 
-    def keep_buffers(self, module: nn.Module, anew: bool) -> None:
-        """Before a call. Until `call_ended`, a change to a buffer is the call's."""
-        outdated = [owner for owner, snapshot in self._buffers.items() if snapshot.is_outdated]
-        for owner in dict.fromkeys([*outdated, module]):
-            if anew or owner in outdated or owner not in self._buffers:
-                self._buffers.pop(owner, None)
-                self._buffers[owner] = Snapshot(modules.facts(owner).buffers, self.has_started)
+    def keep_buffers(self, module: nn.Module | None) -> None:
+        """Before a call of the module. In training, code around the call may write the root's."""
         self.call_started()
+        root = self.root if self.has_started else None
+        is_inside = root is not None and id(module) in modules.facts(root).paths
+        for owner in (root, None if is_inside else module):
+            key = owner, self.has_started
+            if owner is not None and not (self.has_started and key in self._buffers):
+                self._buffers.pop(key, None)
+                self._buffers[key] = Snapshot(modules.facts(owner).buffers, self.has_started)
+
+    def renew(self, number: int) -> None:
+        """For a step that a CUDA graph has captured, before a replay."""
+        self.number, self._buffers = number, {}
+        for module in dict.fromkeys(getattr(call, "module", None) for call in self.calls):
+            self.keep_buffers(module)
 
     def call_started(self) -> None:
         for snapshot in self._buffers.values():
@@ -99,24 +105,24 @@ class Step:
         for snapshot in reversed(self._buffers.values()):
             snapshot.restore()
 
-    def test_buffers(self) -> None:
-        """After a call that got no backward pass, whose NaN would not show in the gradients."""
-        for snapshot in self._buffers.values() if self._started > self._finished else ():
-            largest = [x.max().float() for x in snapshot.floats()]
-            for device in {x.device for x in largest}:
-                stacked = torch.stack([x for x in largest if x.device == device])
-                limits = Range(stacked, -math.inf, math.inf, 0.0)
-                require(limits, partial(self._forward_error, "a buffer holds a NaN"))
+    def restore_buffers_if(self, flag: torch.Tensor) -> None:
+        for snapshot in reversed(self._buffers.values()):
+            snapshot.restore_if(flag)
 
-    def test_gradients(self, weights: Iterable[torch.Tensor]) -> None:
-        owners, gradients = [], []
-        for weight in weights:
+    def test(self, weights: Iterable[torch.Tensor]) -> None:
+        """The weights' gradients, and the buffers, whose NaN need not reach those."""
+        owners: list[torch.Tensor | None] = []
+        tensors: list[Any] = []
+        for weight in () if self.is_scaled else weights:
             if (x := weight.grad) is not None:
                 owners.append(weight)
-                gradients.append(x if type(x) is torch.Tensor and not x.is_sparse else _plain(x))
-        groups: Any = gradients and _group_tensors_by_device_and_dtype([gradients], True)  # type: ignore[list-item]
-        for (_, dtype), ((group,), numbers) in groups.items() if groups else ():
-            make_error = partial(self._gradient_error, owners, numbers)
+                is_plain = type(x) is torch.Tensor and x.layout is torch.strided
+                tensors.append(x if is_plain else _plain(x))
+        tensors += (x for snapshot in self._buffers.values() for x in snapshot.new_nans())
+        owners += [None] * (len(tensors) - len(owners))
+        groups: Any = _group_tensors_by_device_and_dtype([tensors], True) if tensors else {}
+        for (_, dtype), ((group,), numbers) in groups.items():
+            make_error = partial(self._error_of, owners, numbers)
             require_finite(list(map(_plain, group)) if dtype.is_complex else group, make_error)
 
     def test_loss(self, loss: torch.Tensor) -> None:
@@ -126,8 +132,10 @@ class Step:
             partial(self._forward_error, "the loss is a NaN"),
         )
 
-    def _gradient_error(self, weights: Any, numbers: Any, index: Index, _: object) -> BaseException:
+    def _error_of(self, weights: Any, numbers: Any, index: Index, _: object) -> BaseException:
         calls, weight = self.last_calls(), weights[numbers[index[0]]]
+        if weight is None:
+            return self._forward_error("a buffer holds a NaN")
         roots = (root for root in (self.root, *(call.root for call in calls)) if root is not None)
         named = (pair for root in roots for pair in root.named_parameters())
         name = next((f"`{name}`" for name, x in named if x is weight), "a weight")
@@ -137,7 +145,7 @@ class Step:
         return self._error(message, self.last_calls(), in_backward=False)
 
     def _error(self, message: str, calls: list[Recording], in_backward: bool) -> BaseException:
-        found = diagnose(calls, in_backward, counts_infinity=False)
+        found = diagnose(calls, in_backward, counts_infinity=False, may_be_later=not in_backward)
         call = found.call if isinstance(found, Cause) else calls[-1] if calls else None
         site = Site((message,), call.place) if call else Site((message,))
         return self.failed(error_for(Failure(site), found), found, call)
@@ -159,11 +167,10 @@ def _reached(step: Any, call: list[Recording], number: int, gradient: torch.Tens
         call[0].note_gradient(number, gradient)
         if call[0] not in current.calls:
             current.calls.append(call[0])
-            current._finished += 1
     call.clear()
 
 
 def _plain(x: torch.Tensor) -> torch.Tensor:
     x = getattr(x, "_local_tensor", x)
-    x = x._values() if x.is_sparse else x
+    x = x._values() if x.is_sparse else x if x.layout is torch.strided else x.values()
     return torch.view_as_real(x.resolve_conj()) if is_inexact(x) and x.is_complex() else x

@@ -139,10 +139,9 @@ class Watcher:
                 if getattr(x, "requires_grad", False) and x.is_leaf:
                     step.leaves[id(x)] = weakref.ref(x)
             step.add(call)
-        owner = self.root if module is None and needs_gradient else module
-        may_write = owner is not None and (step.has_started or owner.training)
+        may_write = step.has_started or (module is not None and module.training)
         if may_write and not threads.may_be_capturing():
-            step.keep_buffers(owner, anew=not step.has_started)  # type: ignore[arg-type]
+            step.keep_buffers(module)
         return place
 
     @threads.untraced
@@ -193,9 +192,7 @@ class Watcher:
             step.optimizer, self._has_last_failed = id(optimizer), False
         try:
             if "nan" in self.selection.checks:
-                step.test_buffers()
-                if not step.is_scaled:
-                    step.test_gradients(w for each in optimizers.values() for w in weights_of(each))
+                step.test([w for each in optimizers.values() for w in weights_of(each)])
             flag = protect()
         except Exception as error:
             if error is not block.agreed or not self.goes_on:
@@ -208,10 +205,37 @@ class Watcher:
                 self._failures[step.optimizer] = 0
             else:
                 self._unconfirmed.append((step, threads.HostCopy(flag)))
+                step.restore_buffers_if(flag)
         finally:
             if step is self.step:
                 self._last, self.step = step, self._new_step(step.number)
         return None
+
+    def capture_step(self, optimizer: Any, step: Any) -> Step:
+        if step is None:
+            step, self.step = self.step, self._new_step(self.step.number)
+        if "nan" in self.selection.checks:
+            step.test(weights_of(optimizer))
+        return step
+
+    def replay_step(self, step: Any, replay: Callable[[], None]) -> None:
+        """This waits: the next batch will overwrite the one that a second run needs."""
+        block = current_block()
+        assert block is not None
+        self.confirm(block)
+        step.renew(self.step.number)
+        own, self.step = self.step, step
+        try:
+            replay()
+            block.raise_if_failed()
+            self._failures[step.optimizer] = 0
+        except Exception as error:
+            if error is not block.agreed or not self.goes_on:
+                raise
+            self.report(error, step)
+        finally:
+            self.step = own
+            own.number += 1
 
     def _skip(self, optimizer: Any) -> None:
         """A hook can't stop an optimizer, but one leaves alone a weight that has no gradient."""
@@ -242,6 +266,7 @@ class Watcher:
             elif not may_report:
                 return
             elif error := block.take_error():
+                self._has_last_failed = True  # Another optimizer may be about to use its gradients.
                 self.report(error, step)
             else:
                 self._unconfirmed.clear()
@@ -263,7 +288,7 @@ class Watcher:
             roots = {call.module for call in step.calls if hasattr(call, "module")}
             weights = [ref() for ref in step.leaves.values()]
             weights += (weight for root in roots for weight in root.parameters())
-            step.test_gradients(weight for weight in weights if weight is not None)
+            step.test(weight for weight in weights if weight is not None)
 
     def _failed_steps(self) -> list[Step]:
         """The one that failed, and those that were skipped after it."""

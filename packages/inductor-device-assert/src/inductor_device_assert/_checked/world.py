@@ -26,7 +26,8 @@ _is_shared: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 class World:
     def __init__(self) -> None:
-        self._at_entry = self._at_step = _collectives()
+        self._at_entry = _collectives()
+        self._at_step: int | None = None
         self._has_shared_a_step = False
 
     def group(self) -> Any:
@@ -37,9 +38,11 @@ class World:
         self._at_step = _collectives()
 
     def steps_together(self, optimizer: Any) -> bool:
+        at_step, self._at_step = self._at_step, None
         if optimizer not in _is_shared:
-            has_met_others = _collectives() != self._at_step
-            _is_shared[optimizer] = ranks.is_joining(self.group()) or _all_arrive(has_met_others)
+            if ranks.is_joining(self.group()):  # A rank that has no inputs would never come.
+                return True
+            _is_shared[optimizer] = _all_arrive(must=at_step not in (None, _collectives()))
         self._has_shared_a_step |= _is_shared[optimizer]
         return _is_shared[optimizer]
 

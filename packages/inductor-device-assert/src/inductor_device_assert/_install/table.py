@@ -170,7 +170,7 @@ PATCHES = {
             "torch.distributed.algorithms.join:Join.__exit__",
             "self type value traceback",
             "_runtime.ranks:leave_join",
-            "Know that this rank has.",
+            "Know that all have.",
         ),
         Patch(
             "torch.distributed.algorithms.join:Join._get_num_nonjoined_procs",

@@ -32,6 +32,11 @@ class Listener(Protocol):
 
     def after_step(self) -> None: ...
 
+    def capture_step(self, optimizer: Any, step: Any) -> Any:
+        """As `end_step`, in a user's CUDA graph. `step` is what this last returned for that."""
+
+    def replay_step(self, step: Any, replay: Callable[[], None]) -> None: ...
+
     def rewind(self) -> None:
         """Undo the step that has failed, on this rank or another."""
 
@@ -205,7 +210,9 @@ def leave_block(group: ProcessGroup | None, raised: BaseException | None) -> Non
         is_inner = len(block.outer_groups) > 1
         if is_inner and ((group is None and block.holds) or threads.may_be_capturing()):
             return  # The enclosing block raises: on every rank, and after the capture.
-        if interrupted or (raised is not None and raised is block.agreed):
+        is_agreed = raised is not None and raised is block.agreed
+        # Inside `join()`, other ranks may have steps to go.
+        if interrupted or is_agreed or ranks.is_joining(block.group):
             block.group = None
         error = block.take_error(alone_if_none=raised is not None)
     finally:

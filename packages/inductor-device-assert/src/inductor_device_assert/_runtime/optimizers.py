@@ -141,7 +141,10 @@ def _skip_or_wait(optimizer: Any) -> torch.Tensor | None:
             capture.has_optimizer = True
             if device is None:
                 capture.add_unprotected("an optimizer that is not fused", writes=True)
-            elif (found_inf := capture.found_inf()) is not None:
+                return None
+            if block and block.listener:
+                capture.step = block.listener.capture_step(optimizer, capture.step)
+            if (found_inf := capture.found_inf()) is not None:
                 _set_found_inf(optimizer, found_inf)
     elif block is None:
         pass

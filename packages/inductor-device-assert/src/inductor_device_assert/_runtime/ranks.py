@@ -57,7 +57,7 @@ def _agree(
     return error if rank == source else message[0]
 
 
-def is_joining(group: dist.ProcessGroup) -> bool:
+def is_joining(group: dist.ProcessGroup | None) -> bool:
     return bool(_joins) and _joins[-1]._enable and _joins[-1]._process_group is group
 
 
@@ -67,8 +67,10 @@ def enter_join(original: Function, join: object) -> Any:
 
 
 def leave_join(original: Function, join: object, *error: object) -> Any:
-    _joins[:] = [other for other in _joins if other is not join]
-    return original(join, *error)
+    try:
+        return original(join, *error)
+    finally:
+        _joins[:] = [other for other in _joins if other is not join]
 
 
 def count_not_joined(original: Function, join: Any) -> Any:

@@ -36,6 +36,8 @@ class Capture:
         self.has_optimizer = False
         self.has_checked_step = False
         """Whether a fused optimizer follows a check."""
+        self.step: Any = None
+        """If it was captured inside `checked()`, what that knows of its training step."""
         self.warning: str | None = None
 
     def record(
@@ -134,6 +136,14 @@ def capture_end(original: Function, graph: Any) -> None:
 
 @threads.untraced
 def replay(original: Function, graph: Any) -> None:
-    if (capture := graph.__dict__.get(_CAPTURE)) is not None:
-        capture.before_replay(current_block())
-    original(graph)
+    if (capture := graph.__dict__.get(_CAPTURE)) is None:
+        return original(graph)
+    block = current_block()
+
+    def launch() -> None:
+        capture.before_replay(block)
+        original(graph)
+
+    if capture.step and block and block.listener:
+        return block.listener.replay_step(capture.step, launch)
+    return launch()

@@ -1,0 +1,175 @@
+"""Inside `checked()`, no buffer gets a NaN. PYTEST_DONT_REWRITE"""
+
+import copy
+import math
+
+import pytest
+import torch
+from inductor_device_assert import DeviceAssertionError, checked
+from torch import nn, optim
+
+pytestmark = pytest.mark.native
+
+
+class Average(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, x):
+        self.mean = 0.9 * self.mean + 0.1 * x.detach().mean(0)
+        return super().forward(x - self.mean)
+
+
+def with_a_teacher(parts, x):
+    with torch.no_grad():
+        x = parts[2](x)
+    y = parts[0](x)
+    with torch.no_grad():
+        target = parts[1](x)
+    return y - target
+
+
+USES_OF_BUFFERS = {
+    "assigned anew": lambda parts, x: parts[0](x),
+    "called twice": lambda parts, x: parts[1](x) + parts[1][0](x),
+    "with no gradient": with_a_teacher,
+}
+
+
+@pytest.mark.parametrize("name", USES_OF_BUFFERS)
+def test_buffers_are_put_back(device, name):
+    norms = nn.Sequential(nn.BatchNorm1d(4)), nn.BatchNorm1d(4, affine=False)
+    start, data = nn.ModuleList([Average(), *norms]).to(device), torch.randn(4, 3, 4, device=device)
+    data[2, 0, 0] = math.nan
+
+    def run(data):
+        parts, errors = copy.deepcopy(start), []
+        optimizer = optim.SGD(parts.parameters(), 0.1)
+        with checked(on_failure=errors.append):
+            for x in data:
+                optimizer.zero_grad()
+                USES_OF_BUFFERS[name](parts, x).square().sum().backward()
+                optimizer.step()
+        return len(errors), parts.state_dict()
+
+    (failures, got), (_, want) = run(data), run(data[[0, 1, 3]])
+    assert failures == 1
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+def test_a_failure_does_not_undo_a_checkpoint_that_was_loaded():
+    model = nn.BatchNorm1d(2)
+    with checked():
+        model(torch.randn(3, 2))
+        model.load_state_dict(model.state_dict() | {"running_mean": torch.full((2,), 7.0)})
+        with pytest.raises(DeviceAssertionError), torch.no_grad():
+            model(torch.full((3, 2), math.nan))
+    assert model.running_mean.tolist() == [7, 7]
+
+
+class Codebook(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("codes", torch.zeros(4, 20000).T)
+        self.register_buffer("uses", torch.zeros(70000, dtype=torch.long))
+        self.register_buffer("ones", torch.ones(1).expand(4))
+
+    def forward(self, x):
+        self.codes.data.lerp_(x.mean(0), 0.1)
+        self.uses += 1
+        return super().forward(x * self.ones)
+
+
+def test_large_buffers_are_put_back_too(device):
+    model, errors = Codebook().to(device), []
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    with checked(on_failure=errors.append):
+        for value in [1.0, math.nan, 1.0]:
+            model(torch.full((2, 4), value, device=device)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert len(errors) == 1 and (model.uses == 2).all()
+    torch.testing.assert_close(model.codes, torch.full_like(model.codes, 0.19))
+
+
+class Task(nn.Module):
+    """Its steps are methods, as in Lightning. Each is given one batch, which may hold a NaN."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+        self.register_buffer("centre", torch.zeros(4))
+        self.register_buffer("unset", torch.tensor(math.nan))
+
+    def writes_after_the_call(self, x):
+        y = self.net(x)
+        self.centre.lerp_(y.detach()[0], 0.1)
+        y[0].sum().backward()
+
+    def assigns_after_the_call(self, x):
+        y = self.net(x)
+        self.centre = self.centre.lerp(y.detach()[0], 0.1)
+        y[0].sum().backward()
+
+    def writes_between_micro_batches(self, x):
+        self.net(x)[0].sum().backward()
+        self.centre.fill_(1)
+        self.net(x.nan_to_num())[0].sum().backward()
+
+    def spoils_only_the_buffer(self, x):
+        self.net(x.nan_to_num())[0].sum().backward()
+        self.centre.data.lerp_(x[0], 0.1)
+
+    def resizes(self, x):
+        self.net(x)[0].sum().backward()
+        self.centre.data = torch.cat([self.centre, x[0]])
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("step", [name for name in vars(Task) if name[0] != "_"])
+def test_the_roots_buffers_are_as_if_the_step_had_been_left_out(device, step, fused):
+    start, data = Task().to(device), torch.randn(4, 3, 4, device=device)
+    data[2, 0, 0] = math.nan
+
+    def run(data):
+        task, errors, seen = copy.deepcopy(start), [], []
+        optimizer = optim.SGD(task.parameters(), 0.1, fused=fused)
+        with checked(task, on_failure=errors.append):
+            for x in data:
+                getattr(task, step)(x)
+                optimizer.step()
+                optimizer.zero_grad()
+                seen.append(task.net[1].running_mean.clone())  # As a moving average would.
+        assert torch.stack(seen).isfinite().all()
+        return [error.step for error in errors], task.state_dict()
+
+    (failed, got), (none, want) = run(data), run(data[[0, 1, 3]])
+    assert (failed, none) == ([2], [])
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
+class DeadCode(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+        self.register_buffer("book", torch.zeros(2))
+
+    def forward(self, x, assigns):
+        mean = x / x.sum()
+        if assigns:
+            self.book = mean
+        else:
+            self.book.copy_(mean)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("assigns", [False, True])
+def test_a_nan_that_reaches_only_a_buffer_is_traced(device, assigns):
+    model, errors = DeadCode().to(device), []
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    with checked(on_failure=errors.append):
+        for value in [1.0, 0.0]:
+            model(torch.full((2,), value, device=device), assigns).sum().backward()
+            optimizer.step()
+    assert [(e.step, str(e)) for e in errors] == [(1, "div produced a NaN")]
+    assert model.book.tolist() == [0.5, 0.5]
