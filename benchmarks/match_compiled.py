@@ -25,7 +25,7 @@ from debug_handle_match import backends, compare
 from match_reports import REPORTS, Report
 from torch.utils._pytree import tree_leaves
 
-LIMIT = 180
+LIMIT = 120
 #: An answer with more ops than this names none of them.
 FEW = 4
 
@@ -148,7 +148,7 @@ def main() -> None:
     table = []
     with tempfile.TemporaryDirectory() as root:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(seed := Path(root, "seed"))
-        torch.compile(lambda x: x.sin())(torch.ones(2, requires_grad=True))
+        torch.compile(lambda x: x.sin())(torch.ones(2))
         for report in chosen:
             row = {}
             for tool in tools:

@@ -1,13 +1,10 @@
 """Run a job in another process, so that a kernel that crashes or hangs leaves the caller alive.
 
-A forked child is the caller as it stands, with whatever it has registered or patched. But neither
-CUDA nor autograd's device threads survive a fork, so a machine with an accelerator starts a fresh
-Python instead, and sends it the job by pickle.
+A forked child is the caller as it stands, with whatever it has registered or patched. Where a fork
+can't work, as on a machine with a GPU, a fresh Python is started instead and sent the job by pickle.
 """
 
 import contextlib
-import ctypes
-import faulthandler
 import os
 import pickle
 import signal
@@ -25,16 +22,12 @@ import cloudpickle
 import torch
 
 from ._errors import BackendError, Crash, InputError, summary
+from ._fork import Fork, can_fork
 from ._heap import trim
 from ._hooks import compiler, programs
 
 T = TypeVar("T")
-_PR_SET_PDEATHSIG, _OMP_PAUSE_HARD = 1, 2
 _SERVE = "from debug_handle_match._child import serve; serve()"
-
-
-def can_fork() -> bool:
-    return sys.platform == "linux" and not torch.accelerator.is_available()
 
 
 class Children:
@@ -58,14 +51,15 @@ class Children:
     def start(self, job: Callable[[], T], *, here: bool = False) -> Iterator[Callable[[], T]]:
         """Yields a function that waits for the result. A fork works meanwhile.
 
-        A fresh Python lacks what this one has registered or patched. `here` says that the result
-        depends on that, so that such a child only rehearses the job before it runs here.
+        `here` marks a job of `torch.compile`. It needs autograd, and whatever this process has
+        registered or patched, so a fresh Python only rehearses it before it runs here.
         """
         if not self.forks:
             yield (lambda: self._rehearsed(job, here)) if self._spawns else job
             return
         with tempfile.TemporaryDirectory() as folder:
-            child = _Fork(job, Path(folder, "result"))
+            _flush()
+            child = Fork(lambda: _attempt(job, Path(folder, "result")), autograd=here)
             started = time.monotonic()
             try:
                 yield lambda: _unpack(self._wait(child, Path(folder, "result"), started))
@@ -117,37 +111,6 @@ class Children:
             if self.timeout and time.monotonic() > started + self.timeout:
                 raise Crash(f"the backend hung: it had not finished after {self.timeout:g} s")
             time.sleep(0.01)
-
-
-class _Fork:
-    """A forked child, with the `poll` and `kill` of a `Popen`."""
-
-    def __init__(self, job: Callable[[], Any], path: Path) -> None:
-        _flush()
-        # GNU OpenMP would wait in the child for threads that only the parent has.
-        ctypes.CDLL(programs.LIBRARY).omp_pause_resource_all(_OMP_PAUSE_HARD)
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            self._pid, self._status = os.fork(), None
-        if self._pid:
-            return
-        try:
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            faulthandler.disable()
-            compiler.forget_threads()
-            _attempt(job, path)
-            _flush()
-        finally:
-            os._exit(1)
-
-    def poll(self, flags: int = getattr(os, "WNOHANG", 0)) -> int | None:
-        if self._status is None and (ended := os.waitpid(self._pid, flags))[0]:
-            self._status = os.waitstatus_to_exitcode(ended[1])
-        return self._status
-
-    def kill(self) -> None:
-        if self.poll() is None:
-            os.kill(self._pid, signal.SIGKILL)
-            self.poll(0)
 
 
 def serve() -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -82,7 +83,8 @@ class Capture:
     @contextlib.contextmanager
     def __call__(self, function: Any) -> Iterator[Any]:
         def backend(module: GraphModule, inputs: Any, **_: Any) -> Any:
-            return functools.partial(self._run, module)
+            held = functools.cache(lambda: _lift_tensors(module))  # Dynamo is not done with it yet.
+            return lambda *given: self._run(module, *given, *held())
 
         # The stance reaches the functions that the user has compiled, too.
         with afresh(), torch.compiler.set_stance(force_backend=backend):
@@ -114,6 +116,18 @@ class Capture:
         name_modules((node for graph in graphs for node in graph.nodes), self._modules)
         for node in (node for graph in graphs for node in cut.calls(graph)):
             node.meta["call_name"] = self._names.of(node, function_name(node))
+
+
+def _lift_tensors(module: GraphModule) -> list[torch.Tensor]:
+    """Make inputs of the tensors that the graph holds, such as an optimizer's weights."""
+    graph, held = module.graph, []
+    for node in graph.find_nodes(op="get_attr"):
+        if torch.is_tensor(value := operator.attrgetter(str(node.target))(module)):
+            with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
+                node.replace_all_uses_with(graph.placeholder(node.name), propagate_meta=True)
+            graph.erase_node(node)
+            held.append(value)
+    return held
 
 
 def interpret(module: GraphModule, inputs: Any) -> Any:

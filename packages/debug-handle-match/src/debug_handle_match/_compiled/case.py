@@ -92,6 +92,8 @@ class Case:
         self.call, self.nodes, self.backward, self.overwrite = call, nodes, backward, overwrite
         with call.modes.applied():
             module, values = cut.cut(call.module, call.inputs()[1], nodes)
+        #: With the views that they read.
+        self.calls = cut.with_views(call.module.graph, nodes)
         self._source = script.Source(module)
         self._inputs = {name: values[n] for name, n in zip(self._source.names, values, strict=True)}
         self._dynamic = {
@@ -139,7 +141,7 @@ class Case:
                 switches(),
                 backward=self.backward,
                 overwrite=self.overwrite,
-                atol=fault.outcome.misses[fault.outcome.first].atol,
+                atol=fault.outcome.atol,
             ),
         )
 
@@ -166,8 +168,16 @@ def test(
     return Finding(case, yardstick, fault) if fault.is_wrong else None
 
 
-def narrow(bench: Bench, whole: Finding) -> Finding:
-    """The fewest of its calls that show the same fault."""
+def narrow(bench: Bench, whole: Finding, stage: str) -> Finding:
+    """The fewest of its calls that show the same fault, which enters at `stage`."""
+    if stage != STAGES[-1]:  # It is much quicker to stop there.
+        small = _narrow(bench.up_to(stage), whole)
+        if small is whole or (fault := bench.attempt(small.yardstick)).is_like(whole.fault):
+            return whole if small is whole else dataclasses.replace(small, fault=fault)
+    return _narrow(bench, whole)
+
+
+def _narrow(bench: Bench, whole: Finding) -> Finding:
     best, case = whole, whole.case
     backward = case.backward and (whole.fault.failure or whole.fault.outcome.phase == "backward")
 

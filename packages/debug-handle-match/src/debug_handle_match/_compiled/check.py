@@ -62,7 +62,7 @@ class Check:
             with bar() as shown:
                 return cls(Program(function, calls, backward), bench, budget, shown).report(name)
 
-        return Children(enabled=bench.children.forks).run(job)
+        return Children(enabled=bench.children.forks).run(job, here=True)
 
     def report(self, name: str) -> Report:
         self.bar.set_description("running in eager")
@@ -91,9 +91,12 @@ class Check:
         if not capture.calls:
             self.notes.append("Dynamo compiled no graph, so the function ran in eager.")
         self.bar.set_description("narrowing the fault")
+        if traced and not whole.is_wrong:
+            self.script = None
+            self.unchecked.append(f"Some single ops, since under Dynamo alone {traced.detail}")
         self._confirm()
-        if traced.is_wrong:
-            self._blame_dynamo(traced)
+        if traced and whole.is_wrong:
+            self.rows.insert(0, traced)
         elif whole.is_wrong and not any(row.culprit for row in self.rows):
             self._search(capture.calls, yardstick, whole)
         is_half = any(call.uses_half for call in capture.calls)
@@ -111,11 +114,18 @@ class Check:
     def _capture(self) -> Capture:
         return Capture(self.bench.compiler, self.program.modules, self.budget / 4)
 
-    def _traced(self, capture: Capture, yardstick: Yardstick) -> Attempt:
+    def _traced(self, capture: Capture, yardstick: Yardstick) -> Row | None:
+        """The culprit, if the program is wrong after Dynamo alone."""
         try:
-            return Attempt(yardstick.judge(self.program.run(capture)), {})
+            outcome = yardstick.judge(self.program.run(capture))
         except Exception as error:
-            return Attempt.failed(BackendError(f"the backend failed: {summary(error)}"))
+            row, outcome = diverge.raised(self.program, error), None
+        else:
+            if not outcome.misses:
+                return None
+            row = diverge.culprit(self.program, self._capture(), outcome, "dynamo")
+        self.script = quote(self.program, self.bench.compiler, row, outcome.atol if outcome else 0)
+        return row
 
     def _examine(self, call: GraphCall) -> None:
         """Give each call of the graph a row, from a compilation that exposes its values."""
@@ -173,21 +183,19 @@ class Check:
         found = next(self._wrong_graphs(calls, whole), None)
         if found:
             stage = self.bench.stage(found.yardstick, found.fault)
-            # The stages before code generation are much quicker to run.
-            small = case.narrow(self.bench.up_to(stage), found)
-            if stage != "codegen" and small is not found:
-                fault = self.bench.attempt(small.yardstick)
-                small = dataclasses.replace(small, fault=fault) if fault.is_wrong else found
-            row = self._backed(_region(small.case.nodes, small.fault), small, stage)
+            small = case.narrow(self.bench, found, stage)
+            row = self._backed(_region(small.case.calls, small.fault), small, stage)
             self.notes += [HIDDEN] * (not whole.failure)
         else:
-            if whole.failure and not calls:
-                raise whole.failure
             nodes = [node for c in calls if c.is_first for node in cut.calls(c.module.graph)]
             stage = self.bench.stage(yardstick, whole)
             row = dataclasses.replace(_region(nodes, whole), stage=stage)
+            if stage == "aot_autograd" and not whole.failure:
+                row = diverge.culprit(
+                    self.program, self.bench.up_to(stage).compiler, whole.outcome, stage
+                )
             self.notes.append("No graph shows the fault when it is compiled alone.")
-            self.script = quote(self.program, self.bench.compiler, row, whole.outcome)
+            self.script = quote(self.program, self.bench.compiler, row, whole.outcome.atol)
         covered = [i for i, other in enumerate(self.rows) if set(other.nodes) <= set(row.nodes)]
         self.rows.insert(max(covered, default=len(self.rows) - 1) + 1, row)
         self.rows = [other for index, other in enumerate(self.rows) if index not in covered]
@@ -200,13 +208,6 @@ class Check:
                 found = case.test(self.bench, call, nodes, backward=backward, overwrite=overwrite)
                 if found and found.fault.is_like(whole):
                     yield found
-
-    def _blame_dynamo(self, traced: Attempt) -> None:
-        if traced.failure:
-            raise traced.failure
-        row = diverge.culprit(self.program, self._capture(), traced.outcome, "dynamo")
-        self.rows.insert(0, row)
-        self.script = quote(self.program, self.bench.compiler, row, traced.outcome)
 
     def _backed(self, row: Row, found: Finding, stage: str) -> Row:
         operands = found.case.operands(found.yardstick, found.fault)

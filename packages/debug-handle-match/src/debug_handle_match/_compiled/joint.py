@@ -48,7 +48,12 @@ def trace(
             if ends and wanted:
                 ys, gs = [outputs[i] for i in ends], list(ends.values())
                 gradients = torch.autograd.grad(ys, wanted, gs, allow_unused=True)
-        return [x for x in (*outputs, *gradients) if torch.is_tensor(x)]
+        # An in-place op on a list returns nothing, so its results are seen only here.
+        writers = [node for node in graph.nodes if not ops.is_tensor(node)]
+        written = {read for node in writers for read in ops.written(node)}
+        pairs = zip(inputs, graph.find_nodes(op="placeholder"), strict=False)
+        changed = [x for x, node in pairs if node in written]
+        return [x for x in (*outputs, *gradients, *changed) if torch.is_tensor(x)]
 
     module = dispatch.trace(both, given)
     for node in module.graph.find_nodes(op="call_function", target=_ITEM):

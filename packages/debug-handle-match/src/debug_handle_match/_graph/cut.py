@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
-from .._hooks.dispatch import version
+from .._hooks.dispatch import is_alias, version
 from .._hooks.programs import leaves
 from .._whole.state import copies
 from . import ops
@@ -44,6 +44,15 @@ def calls(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if _is_call(node)]
 
 
+def with_views(graph: Graph, chosen: Collection[Node]) -> list[Node]:
+    """Add the views that they read, since a compiler can't see that an input is one."""
+    inside = set(chosen)
+    for node in reversed(graph.nodes):
+        if _is_view(node) and not inside.isdisjoint(node.users):
+            inside.add(node)
+    return [node for node in graph.nodes if node in inside]
+
+
 def cut(
     module: GraphModule, inputs: list[Any], chosen: Collection[Node]
 ) -> tuple[GraphModule, dict[Node, Any]]:
@@ -51,7 +60,7 @@ def cut(
 
     The whole graph is run on `inputs` to learn those.
     """
-    inside = dict.fromkeys(chosen)
+    inside = dict.fromkeys(with_views(module.graph, chosen))
     for node in module.graph.nodes:
         if node.op.startswith("call") and not _is_call(node):
             reads = node.all_input_nodes
@@ -95,6 +104,14 @@ def _is_call(node: Node) -> bool:
         for other in (node, *node.all_input_nodes)
         for value in leaves(traced_value(other))
     )
+
+
+def _is_view(node: Node) -> bool:
+    value = traced_value(node)
+    if not (node.op.startswith("call") and torch.is_tensor(value) and node.all_input_nodes):
+        return False
+    source = traced_value(node.all_input_nodes[0])
+    return torch.is_tensor(source) and source is not value and is_alias(value, source)
 
 
 def _sets_mode(node: Node) -> bool:

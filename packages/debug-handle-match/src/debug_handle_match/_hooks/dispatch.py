@@ -91,3 +91,14 @@ def trace(function: Callable[[Graph], Any], inputs: list[Any]) -> GraphModule:
 def version(tensor: torch.Tensor) -> int:
     """A number that each write to the tensor raises."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def is_dense(value: Any) -> bool:
+    """Whether it is a plain tensor, whose elements are in a storage."""
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or not torch._C._has_storage(value):
+        return False
+    is_odd = value.is_meta or value.is_nested or value.is_quantized or value._is_zerotensor()
+    return value.layout == torch.strided and not is_odd
+
+
+is_alias = torch._C._is_alias_of

@@ -17,7 +17,6 @@ from .._errors import summary
 from .._hooks.compiler import Compiler, is_literal, switches
 from .._whole.program import Program
 from .._whole.state import global_names, is_users
-from .._whole.yardstick import Outcome
 from . import script
 from .findings import Row
 
@@ -25,10 +24,11 @@ _CHECK = """\
 def run(wrap):
     torch.manual_seed(0)
     fresh = copy.deepcopy(saved)
-    space = {{"__name__": "quoted", "fresh": fresh, "torch": torch}}
-    exec(PROGRAM, space)
-    function, results = wrap(space["function"]), []
-    for call in space["calls"]:
+    quoted = sys.modules["quoted"] = types.ModuleType("quoted")
+    quoted.fresh, quoted.torch = fresh, torch
+    exec(PROGRAM, vars(quoted))
+    function, results = wrap(quoted.function), []
+    for call in quoted.calls:
         if callable(call):
             call()
             continue
@@ -52,7 +52,7 @@ _BACKWARD = """\
         torch.autograd.backward(ends, noise)"""
 
 
-def quote(program: Program, compiler: Compiler, row: Row, outcome: Outcome) -> script.Script | str:
+def quote(program: Program, compiler: Compiler, row: Row, atol: float) -> script.Script | str:
     """The script, or else the reason why there is none."""
     writer = _Writer()
     try:
@@ -64,12 +64,12 @@ def quote(program: Program, compiler: Compiler, row: Row, outcome: Outcome) -> s
         blocks=run.blocks() or "torch.enable_grad()",
         backward=_BACKWARD * bool(program.backward and not program.does_backward),
         settings=run.settings(),
-        atol=outcome.misses[outcome.first].atol,
+        atol=atol,
     )
     text = "\n".join([*writer.lines, f"function, calls = {function}, {calls}"])
     literal = '"""\\\n' + text.replace("\\", "\\\\").replace('"""', '\\"\\"\\"') + '\n"""'
     head = [
-        "import copy",
+        "import copy, sys, types",
         "from torch.utils._pytree import tree_leaves",
         *run.switches.splitlines(),
     ]

@@ -15,8 +15,9 @@ import torch
 from torch.fx import GraphModule
 
 from .._hooks.compiler import is_literal
+from .._hooks.dispatch import is_dense
 from .._whole.program import Modes
-from .._whole.state import copies, is_dense
+from .._whole.state import copies
 from .findings import Row
 from .text import printable
 
@@ -100,7 +101,7 @@ class Source:
         self.foreign = sorted(spaces - {"aten", "prims", "higher_order", "inductor", "quantized"})
 
     def function(self) -> Callable[..., Any]:
-        space = {"torch": torch, "__name__": "excerpt", **self._globals}
+        space = {"torch": torch, **self._globals}
         exec(self.text, space)
         return space["f"]
 

@@ -2,51 +2,117 @@
 
 import contextlib
 import inspect
+import itertools
 import linecache
+import math
+import traceback
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
-from .._hooks.dispatch import op_name, written
+from .._errors import summary
+from .._hooks.dispatch import is_dense, op_name, written
 from .._hooks.programs import leaves
-from .._judge.distance import finite, numbers
+from .._judge.distance import finite, norm, numbers
 from .._report.findings import Row
-from .._source import Place
-from .locator import Locator, Origin
+from .._source import Place, is_library
+from .locator import EDGES, Locator, Origin
 from .program import Program, Runner, eager
 from .yardstick import Outcome
 
-_Tape = dict[tuple[Any, ...], tuple[Origin, str]]
+
+@dataclass(eq=False)
+class _Value:
+    """What one op computed."""
+
+    origin: Origin
+    op: str
+    shape: torch.Size
+    #: A sum that tells it from other values, and how far rounding can move that.
+    mark: float
+    slack: float
+    #: Whether it tells anything of its inputs, unlike a mask or a tensor of zeros.
+    is_telling: bool
+    reads: list["_Value"]
 
 
 def culprit(program: Program, traced: Runner, outcome: Outcome, stage: str) -> Row:
-    """Both runs use the same kernels, so the same op on the same values gives the same bits."""
+    """Both runs use eager's kernels, so they compute the same values until they part."""
     ours, theirs = _tape(program, eager), _tape(program, traced)
-    new = [(entry, "eager does not") for key, entry in theirs.items() if key not in ours]
-    lost = [(entry, "only eager does") for key, entry in ours.items() if key not in theirs]
-    detail = outcome.describe()
-    origin, op = Origin(None, _definition(program.function), phase=outcome.phase), "python"
-    if new or lost:
-        (origin, op), how = (new or lost)[0]
-        detail = f"tracing changes what is computed: here is the first value that {how}; {detail}"
-    # Where tracing took another branch, the line that eager took says as much.
-    places = dict.fromkeys(origin.places + (lost[0][0][0].places if lost else ()))
-    name = op.split(".")[-2] if "." in op else op
-    errors = outcome.error, outcome.error
-    return Row((name,), op, tuple(places), *errors, True, detail, origin.phase, stage)
+    new, lost = _first_alone(theirs, ours), _first_alone(ours, theirs)
+    detail, errors = outcome.describe(), (outcome.error, outcome.error)
+    if not (new or lost):
+        places = _definition(program.function)
+        return Row(("python",), "python", places, *errors, True, detail, outcome.phase, stage)
+    found = sorted(filter(None, (new, lost)), key=lambda entry: entry[0])
+    value = found[0][1]
+    how = "only the traced code" if found[0] is new else "only eager"
+    detail = f"tracing changes the program, and here is a first value that {how} computes; {detail}"
+    # Where tracing took another branch, the line that the other side took says as much.
+    places = tuple(dict.fromkeys(p for _, side in found for p in side.origin.places))
+    outer = value.origin.outer.meta.get("call_name") if value.origin.outer else None
+    names = dict.fromkeys(filter(None, (outer, value.op.split(".")[-2:][0])))
+    return Row(tuple(names), value.op, places, *errors, True, detail, value.origin.phase, stage)
 
 
-def _tape(program: Program, runner: Runner) -> _Tape:
-    tape: _Tape = {}
+def _first_alone(tape: list[_Value], other: list[_Value]) -> tuple[int, _Value] | None:
+    """The first value that `other` lacks, and how many shared ones come before it.
+
+    Libraries take other paths while they are traced. One that leads back to a shared value is fine.
+    """
+    by_shape = defaultdict(list)
+    for value in other:
+        by_shape[value.shape].append(value)
+    twins = {v: {o.op for o in by_shape[v.shape] if abs(v.mark - o.mark) <= v.slack} for v in tape}
+    harmless = {value for value in tape if value.is_telling and value.op in twins[value]}
+    for value in reversed(tape):
+        if value in harmless:
+            harmless.update(value.reads)
+    used, count = {read for value in tape for read in value.reads}, 0
+    for value in tape:
+        count += bool(twins[value]) and value.is_telling
+        if not (twins[value] or value in harmless) and (value.reads or value in used):
+            return count, value
+    return None
+
+
+def raised(program: Program, error: Exception) -> Row:
+    """Dynamo keeps the user's stack on its errors. Other errors have it in their tracebacks."""
+    stack = [*traceback.extract_tb(error.__traceback__)][::-1]
+    own = itertools.takewhile(lambda frame: not frame.filename.endswith(EDGES), stack)
+    frames = [*reversed(getattr(error, "real_stack", None) or ()), *own]
+    lines = [
+        Place(f.filename, f.lineno or 0, f.line or "") for f in frames if not is_library(f.filename)
+    ]
+    places, detail = (
+        tuple(lines[:1]) or _definition(program.function),
+        f"tracing raised {summary(error)}",
+    )
+    return Row(("python",), "python", places, math.inf, math.inf, True, detail, stage="dynamo")
+
+
+def _tape(program: Program, runner: Runner) -> list[_Value]:
+    tape: list[_Value] = []
+    holders: WeakKeyDictionary[Any, _Value] = WeakKeyDictionary()
 
     def look(origin: Origin, op: Any, args: Any, result: Any) -> None:
-        name = op_name(op)
-        if getattr(op, "is_view", False) or "empty" in name or not origin.places:
+        if getattr(op, "is_view", False) or "empty" in op_name(op) or not origin.places:
             return
-        for value in leaves([result, written(op, args, {})]):
-            if isinstance(value, torch.Tensor) and not value.is_meta:
-                tape.setdefault(_fingerprint(value), (origin, str(op)))
+        given = [] if op_name(op).endswith("_like") else filter(is_dense, leaves(args))
+        reads = [holders[s] for x in given if (s := x.untyped_storage()) in holders]
+        for value in filter(is_dense, leaves([result, written(op, args, {})])):
+            flat = finite(numbers(value)).flatten().double()
+            weights = torch.arange(len(flat), device=flat.device, dtype=flat.dtype).sin_().add_(2)
+            eps = torch.finfo(value.dtype).eps if value.is_floating_point() else 0
+            slack = min(256 * eps, 1e-2) * norm(flat)
+            is_telling = bool(eps and flat.any() and (len(flat) == 1 or flat.diff().any()))
+            mark = flat.dot(weights).item()
+            tape.append(_Value(origin, str(op), value.shape, mark, slack, is_telling, reads))
+            holders[value.untyped_storage()] = tape[-1]
 
     @contextlib.contextmanager
     def watched(function: Any) -> Iterator[Any]:
@@ -56,12 +122,6 @@ def _tape(program: Program, runner: Runner) -> _Tape:
     with contextlib.suppress(Exception):
         program.run(watched)
     return tape
-
-
-def _fingerprint(value: torch.Tensor) -> tuple[Any, ...]:
-    flat = finite(numbers(value)).flatten().double()
-    weights = torch.arange(len(flat), device=flat.device, dtype=flat.dtype).sin_().add_(2)
-    return value.shape, value.dtype, flat.dot(weights).item()
 
 
 def _definition(function: Any) -> tuple[Place, ...]:

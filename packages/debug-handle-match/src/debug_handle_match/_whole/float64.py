@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from .._hooks.dispatch import Watcher, op_name, unwatched, written
+from .._hooks.dispatch import Watcher, is_dense, op_name, unwatched, written
 from .._hooks.programs import leaves, map_leaves
 from .program import eager
-from .state import is_dense, memory
+from .state import memory
 
 _WIDER = dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64)
 _WIDER[torch.complex64] = torch.complex128

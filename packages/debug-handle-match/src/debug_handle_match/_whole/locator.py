@@ -54,7 +54,7 @@ class Locator(dispatch.Watcher):
     def _here(self, frame: FrameType | None) -> Origin:
         nodes: list[Node] = []
         line, module = None, None
-        while frame and not frame.f_code.co_filename.endswith(_EDGES):
+        while frame and not frame.f_code.co_filename.endswith(EDGES):
             if node := dispatch.running_node(frame):
                 nodes += [node] * node.op.startswith("call")
             elif line is None and not is_library(frame.f_code.co_filename):
@@ -73,7 +73,7 @@ class Locator(dispatch.Watcher):
 
 
 #: The user's frames are all inside these files' frames. Those outside called us, or backward.
-_EDGES = ("_whole/program.py", "_whole\\program.py", "autograd/graph.py", "autograd\\graph.py")
+EDGES = ("_whole/program.py", "_whole\\program.py", "autograd/graph.py", "autograd\\graph.py")
 
 
 def name_modules(nodes: Iterator[Node], modules: Mapping[int, str]) -> None:
@@ -97,7 +97,7 @@ def name_modules(nodes: Iterator[Node], modules: Mapping[int, str]) -> None:
 
 def _path_of(variable: str, modules: Mapping[int, str]) -> str | None:
     frame: FrameType | None = sys._getframe()
-    while frame and not frame.f_code.co_filename.endswith(_EDGES):
+    while frame and not frame.f_code.co_filename.endswith(EDGES):
         value = frame.f_locals.get(variable, frame.f_globals.get(variable))
         if isinstance(value, torch.nn.Module) and id(value) in modules:
             return modules[id(value)]

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 
 from .._graph.ops import UNINITIALIZED
-from .._hooks.dispatch import Watcher, op_name, written
+from .._hooks.dispatch import Watcher, is_dense, op_name, written
 from .._hooks.programs import leaves, map_tensors
 from .._judge.tolerance import MOVES, NEAR_ONE, shortened
 from .program import eager
-from .state import is_dense
 
 _FLOAT32 = torch.finfo(torch.float32).eps
 #: Kernels for float32 and float64 are good to about this many steps of the format.

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._hooks.dispatch import is_dense
 from .._hooks.programs import map_tensors
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -90,12 +91,6 @@ def _globals(function: types.FunctionType) -> Iterator[tuple[dict[str, Any], str
     used = (function.__globals__.get(name) for name in names)
     spaces = [vars(m) for m in used if isinstance(m, types.ModuleType) and is_users(m)]
     yield from ((space, name) for space in (function.__globals__, *spaces) for name in names)
-
-
-def is_dense(value: Any) -> bool:
-    """Whether it is a tensor whose elements are in a storage of its own type."""
-    plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
-    return plain and not (value.is_meta or value.is_nested or value.is_quantized)
 
 
 def memory(tensor: torch.Tensor, dtype: torch.dtype = torch.uint8) -> torch.Tensor:

@@ -52,6 +52,10 @@ class Outcome:
     def first(self) -> Key:
         return min(self.misses, key=lambda key: ["output", "gradient", "state"].index(key[0]))
 
+    @property
+    def atol(self) -> float:
+        return self.misses[self.first].atol
+
     def describe(self) -> str:
         key = self.first
         name = f"the gradient of {key[1]}" if key[0] == "gradient" else key[1]
