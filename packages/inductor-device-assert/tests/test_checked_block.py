@@ -624,10 +624,8 @@ def test_a_whole_step_in_a_cuda_graph(gpu):
         return [(e.step, str(e)[:25]) for e in errors], model.state_dict()
 
     (errors, got), (none, want) = run(data), run([data[n] for n in (0, 1, 3, 5)])
-    assert (errors, none) == (
-        [(4, "input `scale` holds a NaN"), (6, "index 99 is out of range ")],
-        [],
-    )
+    assert errors == [(4, "input `scale` holds a NaN"), (6, "index 99 is out of range ")], errors
+    assert not none
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
 
 
@@ -653,7 +651,8 @@ def test_the_second_run_is_in_the_mode_of_the_first(device):
 
 def test_a_nan_in_a_scaled_loss_is_not_put_down_to_the_hardware(device):
     model, scaler = nn.Linear(2, 2).to(device), torch.amp.GradScaler(device)
-    error = failure(lambda: scaler.scale((model(torch.ones(2, device=device)) - 9).sqrt().sum()))
+    x = torch.ones(2, device=device)
+    error = failure(lambda: scaler.scale((model(x) - 9).sqrt().sum()).backward())
     assert "such as the loss" in "".join(error.__notes__)
 
 

@@ -95,6 +95,10 @@ class Recording:
         """Why it can't run again."""
         return None
 
+    def renew(self) -> None:
+        """A CUDA graph is about to replay it, on what its arguments hold now."""
+        self.random = {device: seeds.generator(device).get_state() for device in devices_in_use()}
+
     def buffers(self) -> Iterable[torch.Tensor]:
         """Those that `run` may have assigned anew."""
         return ()

@@ -64,6 +64,10 @@ class ModuleCall(Recording):
             _switch_modes(changed)
             self._frame = None
 
+    def renew(self) -> None:
+        super().renew()
+        self._versions = self._current_versions()
+
     def buffers(self) -> Iterable[torch.Tensor]:
         return self.module.buffers()
 

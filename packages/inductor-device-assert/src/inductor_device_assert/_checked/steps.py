@@ -89,8 +89,9 @@ class Step:
     def renew(self, number: int) -> None:
         """For a step that a CUDA graph has captured, before a replay."""
         self.number, self._buffers = number, {}
-        for module in dict.fromkeys(getattr(call, "module", None) for call in self.calls):
-            self.keep_buffers(module)
+        for call in self.calls:
+            call.renew()
+            self.keep_buffers(getattr(call, "module", None))
 
     def call_started(self) -> None:
         for snapshot in self._buffers.values():
