@@ -61,7 +61,10 @@ def results(report: Report, compiled: bool) -> list[object]:
 
 def with_minifier(report: Report) -> tuple[str, str]:
     """After AOTAutograd, and then after Dynamo. It is at its fastest: no process for each try."""
-    for level, flags in (("aot", ["minify", "--no-isolate"]), ("dynamo", ["minify"])):
+    for level, flags in (
+        ("aot", ["minify", "--no-isolate", "--strict-accuracy"]),
+        ("dynamo", ["minify"]),
+    ):
         torch._dynamo.reset()
         patch = {
             "repro_after": level,
@@ -72,6 +75,8 @@ def with_minifier(report: Report) -> tuple[str, str]:
             results(report, compiled=True)
         for launcher in Path(level).resolve().rglob("minifier_launcher.py"):
             torch._dynamo.reset()
+            if Path("repro.py").exists():  # Unlike the launcher, it has the inputs that failed.
+                launcher = Path(shutil.copy("repro.py", "first.py"))
             sys.argv = [str(launcher), *flags]
             with contextlib.suppress(Exception, SystemExit):
                 runpy.run_path(str(launcher), run_name="__main__")
@@ -131,6 +136,7 @@ def in_a_fork(tool: str, report: Report, folder: Path, seed: Path) -> tuple[str,
 def shows_the_fault(folder: Path) -> bool:
     """The script has to fail in its comparison, or crash."""
     env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(folder / "cache")}
+    env["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # It saves a test compilation for each instruction set.
     done = subprocess.run([sys.executable, "bug.py"], cwd=folder, env=env, capture_output=True)
     return done.returncode < 0 or b"in assert_close" in done.stderr
 
@@ -160,7 +166,7 @@ def main() -> None:
                         "shows it" if row["script"] else "DOES NOT show it"
                     )
                 print(
-                    f"{report.number} {report.phase:9}{tool:9}{verdict:7}{seconds:6.1f} s  {detail}",
+                    f"{report.number} {report.phase:9}{tool:9}{verdict:7}{seconds:5.1f} s {detail}",
                     flush=True,
                 )
             table.append(row)

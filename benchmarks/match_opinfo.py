@@ -14,7 +14,6 @@ import match_models
 import torch
 from debug_handle_match import BackendError, InputError, compare
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._pytree import tree_leaves
 
 GROUP = 16
 
@@ -34,11 +33,14 @@ def samples(options: argparse.Namespace) -> list[tuple[str, Any, Any]]:
 
 
 def check(group: list[tuple[str, Any, Any]], tally: dict[str, list[str]]) -> None:
-    ops = [op for _, op, _ in group]
-
-    def each(inputs: list[Any]) -> list[Any]:
-        return tree_leaves([op(x, *a, **k) for op, (x, a, k) in zip(ops, inputs, strict=True)])
-
+    # A line for each sample, so that Dynamo can resume after a break and rows can be told apart.
+    calls = "".join(
+        f"    y{i} = op{i}(x[{i}][0], *x[{i}][1], **x[{i}][2])\n" for i in range(len(group))
+    )
+    space = {f"op{index}": op for index, (_, op, _) in enumerate(group)}
+    results = ", ".join(f"y{index}" for index in range(len(group)))
+    exec(compile(f"def each(x):\n{calls}    return {results}", "samples", "exec"), space)
+    each = space["each"]
     try:
         report = compare(each, ([given for _, _, given in group],), backend="inductor", timeout=120)
         skipped = [line for line in report.unchecked if "random numbers" not in line]
@@ -52,7 +54,11 @@ def check(group: list[tuple[str, Any, Any]], tally: dict[str, list[str]]) -> Non
         check(group[: len(group) // 2], tally)
         check(group[len(group) // 2 :], tally)
         return
-    tally.setdefault(kind, []).extend(name for name, _, _ in group)
+    rows = text.rows if kind == "clean" else ()
+    lines = {place.lineno for row in rows if row.phase == "backward" for place in row.places}
+    for line, (name, _, _) in enumerate(group, 2):
+        is_eager = kind == "clean" and line not in lines
+        tally.setdefault("clean, with no backward row" if is_eager else kind, []).append(name)
     if kind != "clean":
         print(f"--- {group[0][0]}: {kind}\n{str(text).partition('own error  SQNR')[0]}", flush=True)
 
@@ -69,7 +75,7 @@ def main() -> None:
     found, tally = samples(options), {}
     for start in range(0, len(found), GROUP):
         check(found[start : start + GROUP], tally)
-        print(f"{sum(map(len, tally.values()))} of {len(found)}", flush=True)
+        print(*(f"{len(names)} {kind};" for kind, names in tally.items()), flush=True)
     for kind, names in tally.items():
         print(f"{kind}: {len(names)}", *(names if kind != "clean" else ()))
 

@@ -50,3 +50,10 @@ def rewritten():
         return export(module, copy.deepcopy(args), **options)
 
     return rewrite
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return request.param

@@ -1,7 +1,7 @@
 """Run a job in another process, so that a kernel that crashes or hangs leaves the caller alive.
 
 A forked child is the caller as it stands, with whatever it has registered or patched. Where a fork
-can't work, as on a machine with a GPU, a fresh Python is started instead and sent the job by pickle.
+can't work, as on a machine with a GPU, a fresh Python is started and sent the job by pickle.
 """
 
 import contextlib

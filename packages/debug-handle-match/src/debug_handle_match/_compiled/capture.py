@@ -12,7 +12,7 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from .._graph import cut
-from .._hooks.compiler import Compiler, afresh
+from .._hooks.compiler import Compiler, afresh, in_place_of_inductor
 from .._hooks.dispatch import unwatched, version
 from .._hooks.programs import leaves
 from .._whole.locator import name_modules
@@ -82,13 +82,12 @@ class Capture:
 
     @contextlib.contextmanager
     def __call__(self, function: Any) -> Iterator[Any]:
-        def backend(module: GraphModule, inputs: Any, **_: Any) -> Any:
+        def backend(module: GraphModule) -> Any:
             held = functools.cache(lambda: _lift_tensors(module))  # Dynamo is not done with it yet.
             return lambda *given: self._run(module, *given, *held())
 
-        # The stance reaches the functions that the user has compiled, too.
-        with afresh(), torch.compiler.set_stance(force_backend=backend):
-            yield torch.compile(function, backend=backend, **self._compiler.tracing)
+        with afresh(), in_place_of_inductor(backend):
+            yield torch.compile(function, **self._compiler.tracing)
 
     def _run(self, module: GraphModule, *inputs: Any) -> Any:
         is_first = all(call.module is not module for call in self.calls)

@@ -84,7 +84,7 @@ def _compiled(program: Program, compiler: Compiler) -> Results:
 
 
 class Case:
-    """`overwrite` writes to the outputs afterwards, which shows one that shares an input's memory."""
+    """`overwrite` writes to the outputs afterwards, to show one that shares an input's memory."""
 
     def __init__(
         self, call: GraphCall, nodes: Sequence[Node], *, backward: bool, overwrite: bool = False

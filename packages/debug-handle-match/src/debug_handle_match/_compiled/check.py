@@ -45,6 +45,8 @@ class Check:
         #: The rows that are over tolerance with every value exposed, and where they come from.
         self._suspects: dict[int, tuple[GraphCall, list[Node]]] = {}
 
+        self._unconfirmed: dict[int, Row] = {}
+
     @classmethod
     def apart(
         cls,
@@ -160,7 +162,7 @@ class Check:
         self.unmatched += [Unmatched((_name(node),), reason) for node in left]
 
     def _confirm(self) -> None:
-        """Compile each suspect alone. That gives its stage, and clears one that eager rounds badly."""
+        """Compile each suspect alone. That gives its stage, or shows it to be only rounding."""
         tested: dict[tuple[str, str], Row] = {}
         is_strict = self.bench.limits.rtol is not None or self.bench.limits.atol is not None
         for index, (call, nodes) in self._suspects.items():
@@ -175,6 +177,7 @@ class Check:
                 stage = self.bench.stage(found.yardstick, found.fault)
                 self.rows[index] = tested[row.op, row.phase] = self._backed(row, found, stage)
             elif not is_strict:
+                self._unconfirmed[index] = row
                 cleared = {"culprit": False, "detail": _UNCONFIRMED, "operands": None}
                 self.rows[index] = dataclasses.replace(row, **cleared)  # type: ignore[arg-type]
 
@@ -187,8 +190,15 @@ class Check:
             row = self._backed(_region(small.case.calls, small.fault), small, stage)
             self.notes += [HIDDEN] * (not whole.failure)
         else:
-            nodes = [node for c in calls if c.is_first for node in cut.calls(c.module.graph)]
             stage = self.bench.stage(yardstick, whole)
+            for index, row in self._unconfirmed.items():  # It may be unable to stand alone.
+                self.rows[index] = row = dataclasses.replace(row, stage=stage)
+                self.script = self.script or quote(
+                    self.program, self.bench.compiler, row, whole.outcome.atol
+                )
+            if self._unconfirmed:
+                return
+            nodes = [node for c in calls if c.is_first for node in cut.calls(c.module.graph)]
             row = dataclasses.replace(_region(nodes, whole), stage=stage)
             if stage == "aot_autograd" and not whole.failure:
                 row = diverge.culprit(

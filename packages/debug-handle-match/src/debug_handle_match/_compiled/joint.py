@@ -49,7 +49,7 @@ def trace(
                 ys, gs = [outputs[i] for i in ends], list(ends.values())
                 gradients = torch.autograd.grad(ys, wanted, gs, allow_unused=True)
         # An in-place op on a list returns nothing, so its results are seen only here.
-        writers = [node for node in graph.nodes if not ops.is_tensor(node)]
+        writers = [n for n in graph.nodes if programs.schema(n) and not ops.is_tensor(n)]
         written = {read for node in writers for read in ops.written(node)}
         pairs = zip(inputs, graph.find_nodes(op="placeholder"), strict=False)
         changed = [x for x, node in pairs if node in written]

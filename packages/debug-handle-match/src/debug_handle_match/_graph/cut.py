@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
-from .._hooks.dispatch import is_alias, version
+from .._hooks.dispatch import is_alias, outside_transforms, version
 from .._hooks.programs import leaves
 from .._whole.state import copies
 from . import ops
@@ -134,7 +134,8 @@ def _values(
     class Keeper(Interpreter):
         def run_node(self, n: Node) -> Any:
             fresh = [r for r in n.all_input_nodes if n in inside and r in wanted - values.keys()]
-            values.update({read: copies(self.env[read], storages) for read in fresh})
+            with outside_transforms():
+                values.update({read: copies(self.env[read], storages) for read in fresh})
             reads = [r for r in n.all_input_nodes if r in values and torch.is_tensor(self.env[r])]
             before = {read: version(self.env[read]) for read in reads if n in inside}
             result = super().run_node(n)

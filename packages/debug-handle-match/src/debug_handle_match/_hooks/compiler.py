@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.fx import GraphModule
@@ -96,6 +97,34 @@ def afresh() -> Iterator[None]:
         yield
     finally:
         torch.compiler.reset()
+
+
+@contextlib.contextmanager
+def forcing_eager() -> Iterator[None]:
+    """Bypass what the user has compiled, but not what `torch.cond` and its kin compile in eager.
+
+    They find the tensors in their closures that way, which would otherwise get no gradient.
+    """
+
+    def compile(*args: Any, **kwargs: Any) -> Any:
+        compiled = original(*args, **kwargs)
+        is_torchs = sys._getframe(1).f_globals.get("__name__", "").startswith("torch.")
+        if is_torchs and kwargs.get("fullgraph"):
+            return torch.compiler.set_stance("default")(compiled)
+        return compiled
+
+    original = torch.compile
+    with torch.compiler.set_stance("force_eager"), mock.patch.object(torch, "compile", compile):
+        yield
+
+
+def in_place_of_inductor(backend: Callable[[GraphModule], Any]) -> Any:
+    """A context that also reaches the functions that the user has compiled, inside this one."""
+
+    def call(_: Any, module: GraphModule, *__: Any, **___: Any) -> Any:
+        return backend(module)
+
+    return mock.patch.object(torch._TorchCompileInductorWrapper, "__call__", call)
 
 
 def uncompiled(function: Any) -> Any:

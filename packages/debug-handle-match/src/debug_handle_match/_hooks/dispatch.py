@@ -1,11 +1,13 @@
 """The private parts of the dispatcher and of autograd, by which we watch an eager run."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 from unittest import mock
 
 import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.experimental import proxy_tensor
@@ -102,3 +104,16 @@ def is_dense(value: Any) -> bool:
 
 
 is_alias = torch._C._is_alias_of
+
+#: Within it, tensors can be made as if no `vmap` or `grad` were running.
+outside_transforms = temporarily_clear_interpreter_stack
+
+
+@contextlib.contextmanager
+def unwinding() -> Iterator[None]:
+    """A graph enters a transform by one op and leaves it by another, which an error would skip."""
+    depth = torch._C._functorch.get_dynamic_layer_stack_depth()
+    try:
+        yield
+    finally:
+        torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)

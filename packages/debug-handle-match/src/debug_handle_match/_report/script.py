@@ -102,7 +102,9 @@ class Source:
 
     def function(self) -> Callable[..., Any]:
         space = {"torch": torch, **self._globals}
-        exec(self.text, space)
+        with Modes.current().applied():  # Tracing a subgraph runs its changes of mode.
+            exec(self.text, space)
+        space.get("graph", space["f"]).__module__ = "excerpt"  # FX can't name it otherwise.
         return space["f"]
 
     def imports(self) -> list[str]:

@@ -20,6 +20,7 @@ from torch.fx import Node
 from .._errors import BackendError, blaming
 from .._graph import ops
 from .._graph.model import Model, clone, copy_module, is_returned
+from .._hooks.dispatch import is_dense
 from .._hooks.programs import leaves, map_tensors, rebuild
 from ..backends import Backend
 
@@ -88,8 +89,8 @@ def _run(backend: Backend, program: ExportedProgram, inputs: list[Any], count: i
 
 def _compact(value: torch.Tensor) -> torch.Tensor:
     """A view would take all of its base along to another process."""
-    is_part = value.layout == torch.strided and value.untyped_storage().nbytes() > value.nbytes
-    return value.detach().clone() if is_part else value.detach()
+    is_whole = is_dense(value) and value.untyped_storage().nbytes() <= value.nbytes
+    return value.detach() if is_whole else value.detach().clone()
 
 
 def _tap(node: Node, overwritten: bool) -> Node:

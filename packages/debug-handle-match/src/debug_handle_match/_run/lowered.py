@@ -86,8 +86,8 @@ class Lowering:
         if has_quantized_layers(given):
             if not isinstance(self.backend, backends.Eager):
                 raise InputError(
-                    "the candidate has quantized layers of torch.ao, which can't be exported and run"
-                    ' only on PyTorch\'s own kernels. Pass backend="eager"'
+                    "the candidate has quantized layers of torch.ao, which can't be exported and"
+                    ' run only on PyTorch\'s own kernels. Pass backend="eager"'
                 )
             return Hooked(reference, given, args, kwargs)
         if given is not None:

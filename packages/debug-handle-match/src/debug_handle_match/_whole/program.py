@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._hooks.compiler import mark_dynamic
+from .._hooks.compiler import forcing_eager, mark_dynamic
+from .._hooks.dispatch import unwinding
 from .._hooks.programs import leaves, map_tensors
 from .state import Snapshot, copies, walk
 
@@ -43,17 +44,17 @@ class Modes:
     def applied(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(self.grad))
-            for device, _ in Modes.current().autocast:
-                stack.enter_context(torch.autocast(device, enabled=False))
-            for device, dtype in self.autocast:
-                stack.enter_context(torch.autocast(device, dtype))
+            stack.enter_context(unwinding())
+            wanted = dict(self.autocast)
+            for device in {"cpu", *wanted, *dict(Modes.current().autocast)}:
+                stack.enter_context(torch.autocast(device, wanted.get(device), device in wanted))
             torch.clear_autocast_cache()  # Its casts of weights belong to an earlier run.
             yield
 
 
 @contextlib.contextmanager
 def eager(function: Any) -> Iterator[Callable[..., Any]]:
-    with torch.compiler.set_stance("force_eager"):  # The function may call compiled ones.
+    with forcing_eager():
         yield function
 
 

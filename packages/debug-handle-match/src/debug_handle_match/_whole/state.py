@@ -188,6 +188,7 @@ class Snapshot:
                 later(_refill, held, dict(held))
 
     def _save_tensor(self, tensor: torch.Tensor) -> None:
+        self._later(_refill, vars(tensor), dict(vars(tensor)))  # Dynamo leaves marks there.
         if tensor.is_leaf:
             self._later(setattr, tensor, "grad", tensor.grad)
             if tensor.grad is not None:

@@ -141,13 +141,13 @@ class Yardstick:
 
     def _pooled(self, got: Results, want: Results) -> float:
         """A gradient that should be 0 is all rounding error, so each kind is taken as a whole."""
-        gaps: dict[str, list[tuple[float, float]]] = {}
+        totals: dict[str, tuple[float, float]] = {}
         for key, value in want.items():
             if pair := _comparable(self._result(got, key), value):
-                sizes = norm(difference(*pair)), norm(finite(pair[1]))
-                gaps.setdefault(key[0], []).append(sizes)
-        totals = (map(lambda side: math.hypot(*side), zip(*v, strict=True)) for v in gaps.values())
-        return max((gap / (size or 1) for gap, size in totals), default=0.0)
+                gap, size = totals.get(key[0], (0.0, 0.0))
+                more = norm(difference(*pair)), norm(finite(pair[1]))
+                totals[key[0]] = math.hypot(gap, more[0]), math.hypot(size, more[1])
+        return max((gap / (size or 1) for gap, size in totals.values()), default=0.0)
 
     def _miss(self, key: Key, results: Results, strict: bool) -> Miss | None:
         theirs, ours = self._result(results, key), self._result(self.want, key)
@@ -175,7 +175,8 @@ class Yardstick:
         each, length = self._noise.get(key, (torch.zeros_like(gap), 0.0))
         ordinary = _ordinary(want)
         # Which elements a rounding error reaches, as when it flips a ReLU, is a matter of chance.
-        floor = 0 if strict else (each * ordinary).max()
+        is_chance = not strict and (_is_float(ours) or each.count_nonzero() >= _TRIALS)
+        floor = (each * ordinary).max() if is_chance else 0
         over = gap > _MARGIN * each.clamp(min=floor)
         if not over.any() and norm(gap * ordinary) > _MARGIN * length:
             over = gap > each
@@ -215,7 +216,11 @@ def _ordinary(want: torch.Tensor) -> torch.Tensor:
     size = finite(want).abs_()
     sample = size.flatten()[:: size.numel() // 4096 * 2 + 1]
     sample = sample[sample > 0]
-    return size <= (_HUGE * sample.median() if len(sample) else math.inf)
+    if not len(sample):
+        return torch.ones_like(size, dtype=torch.bool)
+    low, middle = sample.quantile(0.1).item(), sample.median().item()
+    # Most of the elements may be masked.
+    return size <= min(_HUGE * middle, max(_HUGE * low, 1e3))
 
 
 def _is_float(value: Any) -> bool:
