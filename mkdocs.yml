@@ -10,6 +10,7 @@ nav:
       - checked.md
       - fx-meta-propagate.md
       - debug-handle-match.md
+      - debug-handle-match-compile.md
       - assert-suite.md
   - api.md
   - limits.md

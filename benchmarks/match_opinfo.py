@@ -70,10 +70,11 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--samples", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--start", type=int, default=0, help="the sample to go on from")
     options = parser.parse_args()
     match_models.quiet()
     found, tally = samples(options), {}
-    for start in range(0, len(found), GROUP):
+    for start in range(options.start, len(found), GROUP):
         check(found[start : start + GROUP], tally)
         print(*(f"{len(names)} {kind};" for kind, names in tally.items()), flush=True)
     for kind, names in tally.items():

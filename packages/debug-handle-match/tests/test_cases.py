@@ -603,7 +603,7 @@ def test_the_planted_fault_is_the_only_culprit(c, backend, device, net, rewritte
         candidate = (candidate or reference).run_decompositions()
     before = copy.deepcopy((args, reference.state_dict)), str(reference.graph)
 
-    report = compare(reference, args, candidate, backend)
+    report = compare(reference, args, candidate, backend, isolate=backend in ET)
 
     assert len(report.culprits) == bool(c.blame), report.table(None)
     assert not report.notes, report

@@ -81,8 +81,8 @@ def test_bad_arguments_get_the_usage(line, capsys):
 
 
 @pytest.mark.executorch
-def test_a_model_that_the_backend_cannot_run_exits_with_3(net, tmp_path, capsys):
+def test_a_model_that_the_backend_cannot_run_has_a_culprit(net, tmp_path, capsys):
     program = torch.export.export(net(lambda m, x: x.lgamma()), (torch.rand(3),))
     torch.export.save(program, tmp_path / "m.pt2")
-    assert main(["compare", str(tmp_path / "m.pt2"), "--backend", "executorch"]) == 3
-    assert "lgamma" in capsys.readouterr().err
+    assert main(["compare", str(tmp_path / "m.pt2"), "--backend", "executorch"]) == 1
+    assert "lgamma (aten.lgamma.default) is wrong" in capsys.readouterr().out

@@ -16,15 +16,17 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 import torch
 
 from ._errors import BackendError, Crash, InputError, summary
 from ._fork import Fork, can_fork
 from ._heap import trim
 from ._hooks import compiler, programs
+from ._hooks.dispatch import is_dense
+from ._whole.state import memory
 
 T = TypeVar("T")
 _SERVE = "from debug_handle_match._child import serve; serve()"
@@ -161,10 +163,32 @@ def _unpack(outcome: tuple[Any, Exception | None]) -> Any:
 
 
 class _Pickler(cloudpickle.Pickler):
+    """torch's own way loses which tensors share memory, and can't load its newer dtypes."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file)
+        self._bytes: dict[torch.UntypedStorage, torch.Tensor] = {}
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.export.ExportedProgram):
             return programs.reduce(value)
+        if (
+            type(value) is torch.Tensor
+            and is_dense(value)
+            and not (value.is_conj() or value.is_neg())
+        ):
+            held = self._bytes.setdefault(value.untyped_storage(), memory(value))
+            if held is not value:
+                layout = value.storage_offset(), tuple(value.shape), value.stride()
+                return _tensor, (held, value.dtype, layout, value.requires_grad)
         return super().reducer_override(value)
+
+
+def _tensor(
+    held: torch.Tensor, dtype: torch.dtype, layout: Any, requires_grad: bool
+) -> torch.Tensor:
+    tensor = held.new_empty(0, dtype=dtype).set_(held.untyped_storage(), *layout)
+    return tensor.requires_grad_(requires_grad)
 
 
 def _write(value: Any, path: Path) -> None:

@@ -28,7 +28,7 @@ from ._report.text import printable
 
 _EXITS = (
     "Exits with 0 if no op is at fault, 1 if one is, 2 for a bad argument or file, and 3 if the"
-    " backend can't lower or run the model. A .pt2 or ETRecord file can hold pickles, which can run"
+    " backend fails with no op to blame. A .pt2 or ETRecord file can hold pickles, which can run"
     " code: load only files that you trust."
 )
 

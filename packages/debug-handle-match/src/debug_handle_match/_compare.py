@@ -13,7 +13,7 @@ from . import backends
 from ._child import Children
 from ._compiled.case import Bench
 from ._compiled.check import Check
-from ._errors import InputError
+from ._errors import BackendError, InputError, blaming
 from ._graph.model import inputs
 from ._heap import settled
 from ._hooks import compiler
@@ -96,6 +96,7 @@ def compare(
     name = (
         backend if isinstance(backend, str) else getattr(runner, "__name__", type(runner).__name__)
     )
+    settings = compiler.settings_of(reference) if isinstance(runner, backends.Inductor) else {}
     reference, candidate = compiler.uncompiled(reference), compiler.uncompiled(candidate)
     is_exported = candidate is not None or isinstance(reference, ExportedProgram)
     compiles = isinstance(runner, backends.Inductor) and not is_exported
@@ -108,8 +109,10 @@ def compare(
     with contextlib.closing(children):
         bench = None
         if isinstance(runner, backends.Inductor):
-            bench = Bench(compiler.Compiler(runner.settings), children, limits)
-            compiler.warm_up()
+            bench = Bench(compiler.Compiler(runner.settings or settings), children, limits)
+        if children.forks and hasattr(runner, "warm_up"):
+            with blaming("the backend failed", BackendError):
+                runner.warm_up()
         if bench and compiles:
             report = Check.apart(reference, sequence, backward, bench, memory_budget, bar, name)
         else:

@@ -8,6 +8,7 @@ import torch
 from torch.export import ExportedProgram
 
 from ._errors import InputError, blaming, needing_executorch
+from ._hooks import compiler
 
 __all__ = ["Backend", "Eager", "ExecuTorch", "Inductor", "Xnnpack", "find", "names"]
 
@@ -20,6 +21,9 @@ class Backend(Protocol):
     The program takes flat positional inputs and returns a flat tuple. It and the inputs are copies
     that the backend may change, but the parameters' memory is the user's. A backend that adds up
     half values in float32 gets tighter tolerances if it has `accumulates_in_float32 = True`.
+
+    It runs in a child process. If that is a fork, its `warm_up()`, if it has one, is called first
+    in the parent, to load what every child would need.
     """
 
     def __call__(self, program: ExportedProgram, inputs: list[Any], /) -> Sequence[Any]: ...
@@ -47,6 +51,9 @@ class Inductor:
         settings |= self.settings
         return torch.compile(program.module(check_guards=False).forward, **settings)(*inputs)
 
+    def warm_up(self) -> None:
+        compiler.warm_up()
+
 
 class ExecuTorch:
     """ExecuTorch's portable kernels. Keywords go to `to_edge_transform_and_lower`."""
@@ -56,6 +63,9 @@ class ExecuTorch:
 
     def __call__(self, program: ExportedProgram, inputs: list[Any], /) -> Sequence[Any]:
         return _executorch().run(program, inputs, self._settings)
+
+    def warm_up(self) -> None:
+        _executorch().warm_up()
 
 
 class Xnnpack(ExecuTorch):

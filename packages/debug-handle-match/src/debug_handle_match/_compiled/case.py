@@ -46,6 +46,14 @@ class Bench:
             return Attempt.failed(error)
         return Attempt(yardstick.judge(results, strict=strict), results)
 
+    def check(self, fault: "Attempt", calls: list[GraphCall]) -> None:
+        """Raise the failure if no op is to blame for it, as when there is no C++ compiler."""
+        given = (x for call in calls for x in call.inputs()[0] if torch.is_tensor(x))
+        value = torch.ones(2, device=next((x.device for x in given), None))
+        trivial = Yardstick(Program(lambda x: x.neg(), [((value,), {})], False), self.limits)
+        if fault.failure and self.attempt(trivial).failure:
+            raise fault.failure
+
     def stage(self, yardstick: Yardstick, fault: "Attempt") -> str:
         """The first stage of the compiler after which `fault` shows."""
         earlier = (s for s in STAGES[:-1] if self.up_to(s).attempt(yardstick).is_like(fault))

@@ -121,12 +121,13 @@ class Check:
         try:
             outcome = yardstick.judge(self.program.run(capture))
         except Exception as error:
-            row, outcome = diverge.raised(self.program, error), None
+            row, atol = diverge.raised(self.program, error), 0.0
         else:
             if not outcome.misses:
                 return None
             row = diverge.culprit(self.program, self._capture(), outcome, "dynamo")
-        self.script = quote(self.program, self.bench.compiler, row, outcome.atol if outcome else 0)
+            atol = outcome.atol
+        self.script = quote(self.program, self.bench.compiler, row, atol)
         return row
 
     def _examine(self, call: GraphCall) -> None:
@@ -183,6 +184,8 @@ class Check:
 
     def _search(self, calls: list[GraphCall], yardstick: Yardstick, whole: Attempt) -> None:
         """The results are wrong, though no op is by itself."""
+        if whole.failure:
+            self.bench.check(whole, calls)
         found = next(self._wrong_graphs(calls, whole), None)
         if found:
             stage = self.bench.stage(found.yardstick, found.fault)

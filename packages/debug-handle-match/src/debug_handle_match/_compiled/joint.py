@@ -118,7 +118,7 @@ def op_of(call: Any, otherwise: str = "") -> str:
         return otherwise
     if hasattr(call.target, "tags"):
         return str(call.target)
-    overloads = getattr(getattr(torch.ops.aten, name, None), "overloads", list)()
+    overloads: list[str] = getattr(getattr(torch.ops.aten, name, None), "overloads", list)()
     known = next((o for o in ("default", "Tensor", *overloads) if o in overloads), None)
     return f"aten.{name}.{known}" if known else otherwise or name
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -59,7 +60,8 @@ class Compiler:
         for node in module.graph.nodes:  # Its traced values belong to another fake mode.
             node.meta = {}
         options = self.options | {"triton.cudagraphs": False, "freezing": False}
-        return compile_fx(module, inputs, config_patches=options)(*inputs)
+        compiled: Any = compile_fx(module, inputs, config_patches=options)
+        return compiled(*inputs)
 
 
 _TRACING = ("fullgraph", "dynamic")
@@ -68,15 +70,14 @@ _TRACING = ("fullgraph", "dynamic")
 def _backend(stage: str) -> Any:
     from torch._inductor.compile_fx import compile_fx
 
-    passes = functools.partial(compile_fx, inner_compile=_after_passes)
-    return dict(zip(STAGES, ("aot_eager", "aot_eager_decomp_partition", passes), strict=False))[
-        stage
-    ]
+    if stage == "inductor_pass":
+        return functools.partial(compile_fx, inner_compile=_after_passes)
+    return "aot_eager" if stage == "aot_autograd" else "aot_eager_decomp_partition"
 
 
 def _after_passes(module: GraphModule, inputs: Any, **kwargs: Any) -> Any:
     """In place of Inductor's code generation: apply its last passes, and run the graph as it is."""
-    from functorch.compile import make_boxed_func
+    from torch._functorch.aot_autograd import make_boxed_func
     from torch._inductor import compile_fx as steps
     from torch._inductor.virtualized import V
 
@@ -132,6 +133,25 @@ def uncompiled(function: Any) -> Any:
     from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
 
     return function._orig_mod if isinstance(function, OptimizedModule) else innermost_fn(function)
+
+
+def settings_of(function: Any) -> dict[str, Any]:
+    """The keywords that `torch.compile` was given, if `function` is its result."""
+    from torch._dynamo.eval_frame import OptimizeContext
+    from torch._inductor import config
+
+    if uncompiled(function) is function:
+        return {}
+    context = getattr(function, "dynamo_ctx", None)
+    if context is None:
+        cells = (cell.cell_contents for cell in function.__closure__ if cell != types.CellType())
+        context = next((value for value in cells if isinstance(value, OptimizeContext)), None)
+    if context is None:
+        return {}
+    with warnings.catch_warnings(action="ignore"):
+        usual = config.get_config_copy()
+    options = {k: v for k, v in (context.compiler_config or {}).items() if v != usual.get(k, v)}
+    return {"dynamic": context._dynamic, "options": options}
 
 
 @functools.cache

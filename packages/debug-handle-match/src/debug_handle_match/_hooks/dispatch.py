@@ -103,7 +103,7 @@ def is_dense(value: Any) -> bool:
     return value.layout == torch.strided and not is_odd
 
 
-is_alias = torch._C._is_alias_of
+is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 #: Within it, tensors can be made as if no `vmap` or `grad` were running.
 outside_transforms = temporarily_clear_interpreter_stack

@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
-__all__ = ["XnnpackPartitioner", "keep_copies_apart", "run"]
+__all__ = ["XnnpackPartitioner", "keep_copies_apart", "run", "warm_up"]
 
 _CLONE = ops.edge.dim_order_ops._clone_dim_order.default
 
@@ -56,6 +56,15 @@ def run(program: ExportedProgram, inputs: list[Any], settings: dict[str, Any]) -
     loaded = Runtime.get().load_program(lowered.buffer)
     results = loaded.load_method("forward").execute(inputs)
     return results[len(results) - count :]  # Inputs that were written to come first.
+
+
+@functools.cache
+@_listing_ops_once()
+def warm_up() -> None:
+    """Do once what the first lowering in a process does, or else every forked child would."""
+    with torch.random.fork_rng(devices=[]):
+        program = torch.export.export(torch.nn.Linear(2, 2), (torch.ones(1, 2),))
+    to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch()
 
 
 def _keep_attention_strides(program: ExportedProgram) -> None:

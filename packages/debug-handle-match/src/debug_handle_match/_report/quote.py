@@ -123,7 +123,8 @@ class _Writer:
 
     def _rebuild(self, name: str, value: Any) -> None:
         """As pickle would."""
-        make, args, state, items, pairs = (*value.__reduce_ex__(2), None, None, None)[:5]
+        parts: list[Any] = [*value.__reduce_ex__(2), None, None, None]
+        make, args, state, items, pairs = parts[:5]
         if type(value) in (dict, list):
             self.lines.append(f"{name} = {type(value)()}")
         elif getattr(make, "__name__", "") == "__newobj__":

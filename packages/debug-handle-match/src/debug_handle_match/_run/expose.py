@@ -57,8 +57,8 @@ def lowering(
     taps = [_tap(copies[node], node in model.memory.overwritten) for node in extra]
     end.args = ((*leaves(end.args[0]), *taps),)
     old = model.program.graph_signature
-    plain = {"kind": OutputKind.USER_OUTPUT, "target": None}
-    specs = [dataclasses.replace(s, **plain) if is_returned(s) else s for s in old.output_specs]  # type: ignore[arg-type]
+    plain: dict[str, Any] = {"kind": OutputKind.USER_OUTPUT, "target": None}
+    specs = [dataclasses.replace(s, **plain) if is_returned(s) else s for s in old.output_specs]
     specs += [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(tap.name), None) for tap in taps]
     specs = [
         _renamed(spec, result) for spec, result in zip(specs, leaves(end.args[0]), strict=True)

@@ -135,6 +135,7 @@ class Program:
     def run(self, runner: Runner = eager, read: Callable[[Any], Any] = copy) -> Results:
         """Make the calls, and put everything back. `read` copies a tensor that is a result."""
         results: Results = {}
+        arrivals = 0
 
         @torch.compiler.disable
         def arrived(name: str, gradient: torch.Tensor | None) -> None:
@@ -144,7 +145,6 @@ class Program:
                 key, new = ("gradient", name), read(gradient)
                 results[key] = results[key] + new if key in results else new
 
-        arrivals = 0
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.restored())
             self._snapshot.restore()
@@ -193,6 +193,9 @@ class Program:
             is_cache = not torch.is_tensor(old) and _PRIVATE.search(name)
             if not is_cache and (value is not old or self._snapshot.has_changed(value)):
                 state["state", name] = read(value)
+            grad = value.grad if _is_leaf(value) and self.does_backward else None
+            if grad is not None:  # A step may go on to clip it.
+                state["state", f"{name}.grad"] = read(grad)
         return state
 
     def _roots(self) -> dict[str, Any]:

@@ -133,7 +133,7 @@ class Snapshot:
         if torch.cuda.is_initialized():
             self._generators += torch.cuda.default_generators
         self._seeds = [generator.get_state() for generator in self._generators]
-        for _, value in walk(roots | {"random": (*self._generators, random, np.random)}):
+        for _, value in walk({**roots, "": (roots.get(""), *self._generators, random, np.random)}):
             self._save(value)
 
     def has_drawn(self) -> bool:
@@ -141,7 +141,7 @@ class Snapshot:
         pairs = zip(self._generators, self._seeds, strict=True)
         return any(not generator.get_state().equal(seed) for generator, seed in pairs)
 
-    def has_changed(self, tensor: torch.Tensor) -> bool:
+    def has_changed(self, tensor: Any) -> bool:
         if id(tensor) not in self._tensors:
             return True
         _, view, saved = self._tensors[id(tensor)]
