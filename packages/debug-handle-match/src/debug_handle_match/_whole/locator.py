@@ -1,7 +1,6 @@
 """Say which call in the user's code each ATen op of a run comes from, in backward too."""
 
 import bisect
-import dataclasses
 import linecache
 import re
 import sys
@@ -46,7 +45,10 @@ class Locator(dispatch.Watcher):
             index = bisect.bisect(self._forward, running, key=lambda entry: entry[0])
             forward = self._forward[max(index - 1, 0)][1]
             places = tuple(dict.fromkeys(forward.places + here.places))
-            here = dataclasses.replace(forward, places=places, phase="backward")
+            # An `autograd.Function` has one backward, however many ops its forward has.
+            is_custom = forward.outer and "autograd_function" in str(forward.outer.target)
+            call = forward.outer if is_custom else forward.call
+            here = Origin(call, places, forward.outer, "backward")
         result = op(*args, **kwargs)
         self._look(here, op, args, result)
         return result
