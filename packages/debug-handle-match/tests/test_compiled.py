@@ -99,6 +99,7 @@ def test_the_backward_of_an_autograd_function(device, half, tmp_path):
     assert fails(report, tmp_path / "bug.py")
 
 
+@pytest.mark.thorough
 def test_a_tie_that_drops_a_gradient_is_no_rounding(device):
     """Whether backward recomputes other bits depends on the kernels, so the truth is measured."""
 
@@ -190,7 +191,8 @@ def test_a_fault_that_needs_the_state_of_an_earlier_call():
 
 def test_a_fault_in_a_pass_and_its_script(tmp_path):
     def f(x):
-        return (x.sigmoid() * x + x).tanh()  # \x1b[2J """
+        with torch.autocast("cpu", torch.bfloat16):
+            return (x.sigmoid() * x + x).tanh()  # \x1b[2J """
 
     compiled = torch.compile(f, options={"post_grad_custom_post_pass": subtract_instead})
     report = compare(compiled, (torch.randn(256, 256),), backend="inductor")

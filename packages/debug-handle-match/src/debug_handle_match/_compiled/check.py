@@ -44,7 +44,7 @@ class Check:
         self.script: script.Script | str | None = None
         #: The rows that are over tolerance with every value exposed, and where they come from.
         self._suspects: dict[int, tuple[GraphCall, list[Node]]] = {}
-
+        #: Those of them that were not shown to be wrong alone, as they were.
         self._unconfirmed: dict[int, Row] = {}
 
     @classmethod
@@ -71,8 +71,6 @@ class Check:
         is_wanted = self.program.backward
         yardstick = Yardstick(self.program, self.bench.limits)
         self.unchecked += [NO_GRADIENTS] * (not is_wanted) + yardstick.unchecked
-        if self.program.does_backward and self.program.backward:
-            self.unchecked = yardstick.unchecked
         if self.program.draws:
             compiler = dataclasses.replace(self.bench.compiler, extra={"fallback_random": True})
             self.bench = dataclasses.replace(self.bench, compiler=compiler)

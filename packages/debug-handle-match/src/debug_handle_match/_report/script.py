@@ -129,6 +129,7 @@ class Source:
         text = code.src[code.src.index("def forward(") :].rstrip() + "\n"
         text = re.sub(r"def forward\(self(, )?", f"def {name}(", text, count=1)
         text = re.sub(r";  [\w =]+ = None$", "", text, flags=re.MULTILINE)
+        text = _with_blocks(text)
         for path, child in module.named_children():
             if isinstance(child, GraphModule):
                 self._count += 1
@@ -136,6 +137,23 @@ class Source:
                 text = re.sub(rf"\bself\.{path}$", inner, text, flags=re.MULTILINE)
                 text = f"@torch.fx.symbolic_trace\n{self._define(child, inner)}\n\n{text}"
         return text
+
+
+def _with_blocks(text: str) -> str:
+    """Dynamo enters and leaves autocast by two calls, but can trace only a `with` block."""
+    lines: list[str] = []
+    depth = 0
+    for line in text.splitlines():
+        if entered := re.fullmatch(r" +\w+ = [\w.]+\._enter_autocast(\(.*\))", line):
+            lines.append("    " * depth + f"    with torch.autocast{entered[1]}:")
+            depth += 1
+        elif re.fullmatch(r" +\w+ = [\w.]+\._exit_autocast\(\w+\)", line):
+            depth -= 1
+            if lines[-1].endswith(":"):
+                lines.pop()
+        else:
+            lines.append("    " * depth + line)
+    return "\n".join(lines) + "\n"
 
 
 @dataclass(frozen=True)
