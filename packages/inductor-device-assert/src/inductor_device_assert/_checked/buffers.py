@@ -11,6 +11,9 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
+Buffers = tuple[dict[str, Any], set[str]]
+"""A module's `_buffers`, and the names of those that are not persistent."""
+
 _SMALL = 1 << 16
 """The most elements of a buffer that is copied before any call, even one that does not train."""
 _MAX_BYTES = 1 << 26
@@ -46,8 +49,13 @@ class _Slot:
 class _Group:
     """Buffers of one dtype and device, copied into one flat tensor."""
 
-    def __init__(self, slots: list[_Slot]) -> None:
+    def __init__(self, slots: list[_Slot], is_saved: bool) -> None:
         self.slots, self.copy = slots, _joined([slot.tensor for slot in slots])
+        self._states = None if is_saved else [slot.state() for slot in slots]
+
+    def may_have_changed(self) -> bool:
+        """Those that `state_dict` leaves out are mostly constants, and are taken at their word."""
+        return self._states is None or self._states != [slot.state() for slot in self.slots]
 
     def parts(self, flat: torch.Tensor) -> list[torch.Tensor]:
         pairs = zip(
@@ -66,16 +74,20 @@ class _Group:
 
 class Snapshot:
     @torch.no_grad()
-    def __init__(self, buffers: list[dict[str, Any]], trains: bool) -> None:
-        found = [(own, name, x) for own in filter(None, buffers) for name, x in own.items()]
-        self._slots = [_Slot(own, name, x, x.shape) for own, name, x in found if _is_plain(x)]
-        self._lazy = [(own, name) for own, name, x in found if "running_" in name and is_lazy(x)]
-        groups: dict[object, list[_Slot]] = {}
-        for slot in self._slots:
-            x = slot.tensor
-            if x.numel() <= _SMALL or (trains and _may_be_written(x)):
-                groups.setdefault((x.dtype, x.get_device(), x.ndim == 0), []).append(slot)
-        self._groups = list(map(_Group, groups.values()))
+    def __init__(self, buffers: list[Buffers], trains: bool) -> None:
+        self._slots: list[_Slot] = []
+        self._lazy: list[tuple[dict[str, Any], str]] = []
+        groups: dict[tuple[Any, ...], list[_Slot]] = {}
+        for own, unsaved in buffers:
+            for name, x in own.items() if own else ():
+                if _is_plain(x):
+                    self._slots.append(slot := _Slot(own, name, x, x.shape))
+                    if x.numel() <= _SMALL or (trains and _may_be_written(x)):
+                        key = name not in unsaved, x.dtype, x.get_device(), x.ndim == 0
+                        groups.setdefault(key, []).append(slot)
+                elif "running_" in name and is_lazy(x):
+                    self._lazy.append((own, name))
+        self._groups = [_Group(slots, is_saved) for (is_saved, *_), slots in groups.items()]
         self._states: list[object] | None = None
 
     def call_started(self) -> None:
@@ -140,7 +152,8 @@ class Snapshot:
             yield now.masked_fill_(group.copy != group.copy, 0)
 
     def _floats(self) -> list[_Group]:
-        return [g for g in self._groups if g.copy.is_floating_point() and g.copy.itemsize > 1]
+        floats = (g for g in self._groups if g.copy.is_floating_point() and g.copy.itemsize > 1)
+        return [group for group in floats if group.may_have_changed()]
 
 
 def _is_plain(x: Any) -> TypeGuard[torch.Tensor]:

@@ -162,7 +162,7 @@ def _start(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, ModuleCall, 
         any(weight.requires_grad for weight in module.parameters())
         or any(getattr(x, "requires_grad", False) for x in call.args)
     )
-    is_stateful = call.is_model or any(modules.facts(call.module).buffers)
+    is_stateful = call.is_model or any(own for own, _ in modules.facts(call.module).buffers)
     return (active, call, needs_gradient) if needs_gradient or is_stateful else None
 
 

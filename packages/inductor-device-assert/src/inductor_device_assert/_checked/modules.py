@@ -5,13 +5,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakSet, ref
 
 from torch import nn
 from torch._dynamo import OptimizedModule
 
 from .._ir.place import Place, is_library
+from .buffers import Buffers
 
 # By id, since the code that Dynamo generates has no hash.
 _MODULE_CALLS = {id(nn.Module._call_impl.__code__), id(nn.Module._wrapped_call_impl.__code__)}
@@ -64,8 +65,7 @@ class Facts(NamedTuple):
     """About an outermost module. Finding them takes too long to do on each call."""
 
     has_parameters: bool
-    buffers: list[dict[str, Any]]
-    """The `_buffers` of each module in it."""
+    buffers: list[Buffers]
     modules: list[ref[nn.Module]]
     paths: dict[int, str]
     """By id, so as not to keep the module alive."""
@@ -83,7 +83,11 @@ def facts(module: nn.Module) -> Facts:
         weights, inner = list(module.parameters()), paths(module)
         is_shared = any(hasattr(x, "device_mesh") or hasattr(x, "_fsdp_flattened") for x in weights)
         is_shared |= any(isinstance(m, nn.SyncBatchNorm) for m in inner)
-        buffers = [m._buffers for m in inner if isinstance(m._buffers, dict)]
+        buffers = [
+            (m._buffers, m._non_persistent_buffers_set)
+            for m in inner
+            if isinstance(m._buffers, dict)
+        ]
         obstacle = "it would need the other ranks" if is_shared else None
         _described.update(inner)
         by_id = {id(m): path for m, path in inner.items()}
