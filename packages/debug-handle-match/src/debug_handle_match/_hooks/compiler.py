@@ -57,8 +57,12 @@ class Compiler:
         """Compile a graph of ATen ops, which needs no Dynamo, and run it once."""
         from torch._inductor.compile_fx import compile_fx
 
+        aten = torch.ops.aten
         for node in module.graph.nodes:  # Its traced values belong to another fake mode.
             node.meta = {}
+            if node.target in (aten.view.default, aten._unsafe_view.default):
+                node.target = aten.reshape.default  # A decomposition may give other strides.
+        module.recompile()
         options = self.options | {"triton.cudagraphs": False, "freezing": False}
         compiled: Any = compile_fx(module, inputs, config_patches=options)
         return compiled(*inputs)
