@@ -1,5 +1,6 @@
 """A forward and a backward pass as one graph of the ATen ops that eager runs, and its rows."""
 
+import gc
 import itertools
 import operator
 from collections import defaultdict
@@ -11,6 +12,7 @@ from torch.fx import Graph, Node
 
 from .._graph import ops
 from .._graph.model import Model
+from .._heap import trim
 from .._hooks import dispatch, programs
 from .._judge.judge import Verdict
 from .._judge.replay import survey
@@ -56,6 +58,8 @@ def trace(
         return [x for x in (*outputs, *gradients, *changed) if torch.is_tensor(x)]
 
     module = dispatch.trace(both, given)
+    gc.collect()  # The tracer is a cycle, which holds the values.
+    trim()
     for node in module.graph.find_nodes(op="call_function", target=_ITEM):
         module.graph.erase_node(node)  # Its number is in the graph as a constant.
     origins = {node: node.meta.pop("origin", None) for node in module.graph.nodes}

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._heap import trim
 from .._hooks.compiler import forcing_eager, mark_dynamic
 from .._hooks.dispatch import unwinding
 from .._hooks.programs import leaves, map_tensors
@@ -113,6 +114,7 @@ class Program:
             yield
         finally:
             self._snapshot.restore()
+            trim()
 
     @contextlib.contextmanager
     def outputs_only(self) -> Iterator[None]:
