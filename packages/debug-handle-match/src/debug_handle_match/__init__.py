@@ -8,15 +8,20 @@ from ._match import Matching, Pair, Unpaired, match
 from ._propagate import propagate_handles
 from ._report.findings import Operands, Row, Unmatched
 from ._report.report import Report
+from ._sensitivity.entry import sensitivity
+from ._sensitivity.plan import InFloat, Layer, Plan
 from ._source import Place
 
 __all__ = [
     "BackendError",
+    "InFloat",
     "InputError",
+    "Layer",
     "Matching",
     "Operands",
     "Pair",
     "Place",
+    "Plan",
     "Report",
     "Row",
     "Unmatched",
@@ -26,4 +31,5 @@ __all__ = [
     "compare_dump",
     "match",
     "propagate_handles",
+    "sensitivity",
 ]

@@ -59,6 +59,7 @@ def pair(
     """
     guesses = _forward(reference, candidate, given, {**_same_places(reference, candidate), **hints})
     claimed = set(guesses.values())
+    guesses = {n: _after_folding(guess, claimed) for n, guess in guesses.items()}
     read_as: dict[Node, list[Node | None]] = defaultdict(list)
     claims: dict[Node, dict[Node, tuple[bool, bool]]] = defaultdict(dict)
     for node in reversed(candidate.nodes):
@@ -106,6 +107,14 @@ def _forward(
             guesses[node] = guess
             taken.add(guess)
     return guesses
+
+
+def _after_folding(guess: Node, claimed: Container[Node]) -> Node:
+    """If the candidate has no op for the norm that follows `guess`, the op has absorbed it."""
+    norms = [user for user in guess.users if "batch_norm" in ops.name(user) and user.args[0] is guess]
+    if len(norms) != 1 or len(guess.users) != 1 or norms[0] in claimed or guess.op != "call_function":
+        return guess
+    return norms[0] if ops.is_tensor(norms[0]) else next(iter(norms[0].users), guess)
 
 
 def _call(node: Node, translate: Any) -> Hashable:

@@ -134,10 +134,12 @@ def inputs(
         if not isinstance(reference, ExportedProgram) or reference.example_inputs is None:
             raise InputError("the reference has no example inputs, so they must be given")
         args, kwargs = reference.example_inputs
+    if isinstance(args, Mapping):  # As from a tokenizer.
+        args, kwargs = (), {**args, **(kwargs or {})}
     if isinstance(args, torch.Tensor):
         args = (args,)
     if not isinstance(args, tuple | list | None):
-        raise InputError(f"args must be a tuple, not {type(args).__name__}; keywords go in kwargs")
+        raise InputError(f"args must be a tuple, a tensor or a dict, not {type(args).__name__}")
     return tuple(args or ()), dict(kwargs or {})
 
 

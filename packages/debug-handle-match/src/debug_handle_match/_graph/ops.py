@@ -46,6 +46,11 @@ def producer(node: Node) -> Node:
     return source
 
 
+def attribute(module: GraphModule, node: Node) -> Any:
+    """What a `get_attr` node gets."""
+    return operator.attrgetter(str(node.target))(module)
+
+
 def bodies(node: Node) -> list[GraphModule]:
     """The subgraphs that a control-flow op calls."""
     paths = [str(n.target) for n in node.all_input_nodes if n.op == "get_attr"]

@@ -65,6 +65,10 @@ def nest(program: ExportedProgram, inputs: Any) -> tuple[tuple[Any, ...], dict[s
     return pytree.tree_unflatten(leaves(inputs), program.call_spec.in_spec)
 
 
+def nest_outputs(program: ExportedProgram, outputs: Sequence[Any]) -> Any:
+    return pytree.tree_unflatten(outputs, program.call_spec.out_spec)
+
+
 def rebuild(
     program: ExportedProgram,
     module: GraphModule,

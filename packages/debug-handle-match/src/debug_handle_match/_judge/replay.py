@@ -1,6 +1,5 @@
 """Run parts of the reference, on its own values or on the runtime's."""
 
-import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import torch
 from torch.fx import Node, map_arg
 
 from .._errors import InputError, summary
+from .._graph import ops
 from .._graph.model import Model
 from .._heap import trim
 from . import indices
@@ -116,7 +116,7 @@ def _run(model: Model, node: Node, values: dict[Node, Any], jitter: Jitter | Non
     if node.op == "placeholder":
         return model.value(node).clone() if node in memory.tangled else model.value(node)
     if node.op == "get_attr":
-        return operator.attrgetter(str(node.target))(model.module)
+        return ops.attribute(model.module, node)
     inputs = {read: values[read] for read in node.all_input_nodes}
     for read, value in inputs.items():
         if isinstance(value, Failure):

@@ -1,6 +1,7 @@
 """A report as text for a terminal."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from .findings import Findings, Row
 
@@ -22,16 +23,21 @@ def render(report: Findings, limit: int | None) -> str:
         lines += ["", *describe(row)]
     worst_first = sorted(report.ranked, key=lambda row: not row.culprit)
     rows = report.rows if limit is None else worst_first[:limit]
-    table = [("", *HEADINGS), *(("!" * row.culprit, *map(printable, cells(row))) for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines.append("")
-    formats = [f"{side}{width}" for side, width in zip("<<>>><", widths, strict=True)]
-    lines += ["  ".join(map(format, line, formats)).rstrip() for line in table]
+    table = [("", *HEADINGS), *(("!" * row.culprit, *cells(row)) for row in rows)]
+    lines += ["", *aligned(table, "<<>>><")]
     if len(rows) < len(report.rows):
         lines.append(f"and {_count(len(report.rows) - len(rows), 'more row')}")
     for reason, count in Counter(entry.reason for entry in report.unmatched).most_common(limit):
         lines.append(f"{count} unmatched: {reason}")
     return "\n".join(map(printable, lines))
+
+
+def aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
+    """`sides` has a "<" or a ">" for each column."""
+    table = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    formats = [f"{side}{width}" for side, width in zip(sides, widths, strict=True)]
+    return ["  ".join(map(format, line, formats)).rstrip() for line in table]
 
 
 def headline(report: Findings) -> str:

@@ -15,6 +15,7 @@ from .. import backends
 from .._child import Children
 from .._errors import BackendError, InputError, blaming
 from .._graph import ops
+from .._graph.export import exported
 from .._graph.model import Model
 from .._hooks.programs import map_tensors
 from .._judge.judge import Verdict
@@ -41,7 +42,7 @@ class Lowering:
     def probe(
         self, reference: Any, candidate: Any, args: Any, kwargs: Any, bar: "tqdm[Any]"
     ) -> Probe:
-        ours = Model(_exported(reference, "reference", args, kwargs))
+        ours = Model(exported(reference, "reference", [(args, kwargs)]))
         ours.bind(args, kwargs)
         survey(ours)
         theirs = self._candidate(ours, candidate, args, kwargs)
@@ -92,7 +93,7 @@ class Lowering:
             return Hooked(reference, given, args, kwargs)
         if given is not None:
             inputs = _converted(given, reference, (args, kwargs))
-            model = Model(_exported(given, "candidate", *inputs))
+            model = Model(exported(given, "candidate", [inputs]))
             model.bind(args, kwargs, cast=True)
         here = isinstance(self.backend, backends.Inductor)
         return Exported(reference, model, self.backend, self.children, here=here)
@@ -123,20 +124,3 @@ def _converted(model: object, reference: Model, given: Any) -> Any:
     if len(theirs) != 1 or not ours or theirs <= ours:
         return given
     return map_tensors(lambda x: x.to(*theirs) if x.dtype in ours else x, given)
-
-
-class _Function(torch.nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
-
-
-def _exported(model: Any, role: str, args: Any, kwargs: Any) -> ExportedProgram:
-    if isinstance(model, ExportedProgram):
-        return model
-    with blaming(f"the {role} can't be exported"):
-        module = model if isinstance(model, torch.nn.Module) else _Function(model)
-        return torch.export.export(module, args, kwargs)
