@@ -157,8 +157,8 @@ def triton(session: nox.Session) -> None:
 
 @nox.session
 def executorch(session: nox.Session) -> None:
-    """The tests that need ExecuTorch, on the torch that it pins."""
-    install_wheels(session, "executorch==1.6.*", "torch==2.15.*")
+    """The tests that need ExecuTorch or ONNX Runtime, on the torch that ExecuTorch pins."""
+    install_wheels(session, "executorch==1.6.*", "torch==2.15.*", "onnxruntime", "onnxscript")
     pytest(session, "packages", "integration_tests", "-m", "executorch")
 
 

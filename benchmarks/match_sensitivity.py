@@ -2,29 +2,30 @@
 
 python benchmarks/match_sensitivity.py [part of a name ...]
 
-It needs ExecuTorch, timm, transformers and scikit-learn, and downloads the models. Each method ranks
-the layers on some inputs. The model is then quantized anew with the top ones in float, and judged on
-other inputs. "Only" switches one quantizer on at a time, and "all but" switches one off.
+It needs ExecuTorch, timm, transformers and scikit-learn, and downloads the models. Each method
+ranks the layers on some inputs. The model is then quantized anew with the top ones in float, and
+judged on other inputs. "Only" switches one quantizer on at a time, and "all but" switches one off.
 """
 
 import copy
 import math
 import random
+import runpy
 import sys
 import time
 from functools import partial
+from pathlib import Path
+from pydoc_data.topics import topics
 
 import timm
 import torch
-import torch.nn.functional as F
 import transformers
 from debug_handle_match import sensitivity
-from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
-from sklearn.datasets import load_sample_images
 from torch.export import Dim, export
 from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
+ROOT = Path(__file__).parents[1]
+EXAMPLE = runpy.run_path(str(ROOT / "examples" / "match_mobilenet.py"))
 TOPS = (2, 4, 8)
 
 
@@ -34,23 +35,12 @@ def sqnr(run, batches, expected):
     return 10 * math.log10(sum(y.square().sum() for y in expected) / noise.clamp_min(1e-30))
 
 
-def photos(count):
-    images = [torch.tensor(x).permute(2, 0, 1)[None] / 255 for x in load_sample_images().images]
-    crops = []
-    for _ in range(count):
-        side = random.randint(128, 400)
-        y, x = random.randint(0, 427 - side), random.randint(0, 640 - side)
-        crop = random.choice(images)[..., y : y + side, x : x + side]
-        crops.append(F.interpolate(crop, 128, mode="bilinear", antialias=True))
-    return list(((torch.cat(crops) - 0.45) / 0.225).contiguous().split(8))
-
-
 class Pt2e:
     """Static int8 for XNNPACK. A quantizer is a `quantize_per_tensor` with its dequantizes."""
 
     def __init__(self, name):
         self.model = timm.create_model(name, pretrained=True).eval().requires_grad_(False)
-        self.seen, self.unseen = photos(32), photos(64)
+        self.seen, self.unseen = map(EXAMPLE["photos"], (32, 64))
         self.reference = export(self.model, (self.seen[0],), dynamic_shapes=({0: Dim.AUTO},))
         self.quantized = self.without(set())
 
@@ -58,12 +48,7 @@ class Pt2e:
         return model(batch)
 
     def without(self, nodes):
-        config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
-        quantizer = xnnpack.XNNPACKQuantizer().set_global(config)
-        quantizer.set_filter_function(lambda node: node.name not in nodes)
-        prepared = prepare_pt2e(self.reference.module(), quantizer)
-        prepared(torch.cat(self.seen))
-        return convert_pt2e(prepared)
+        return EXAMPLE["quantize"](self.reference, self.seen, lambda node: node.name not in nodes)
 
     def names(self, layer):
         return layer.nodes
@@ -85,12 +70,12 @@ class Pt2e:
 
 
 class Torchao:
-    """Dynamic int8 by `quantize_`, on this repository's manual. A quantizer is a linear layer."""
+    """Dynamic int8 by `quantize_`, on the text of Python's help. A quantizer is a linear layer."""
 
     def __init__(self, name):
         self.model = self.reference = transformers.AutoModel.from_pretrained(name).eval()
-        text = (open(f"{sys.path[0]}/../docs/{page}.md").read() for page in ("checked", "limits"))
-        ids = transformers.AutoTokenizer.from_pretrained(name)(" ".join(text)).input_ids
+        text = " ".join(topics.values())[:50_000]
+        ids = transformers.AutoTokenizer.from_pretrained(name)(text).input_ids
         windows = [ids[at : at + 64] for at in random.sample(range(len(ids) - 64), 96)]
         batches = [{"input_ids": x} for x in torch.tensor(windows).split(8)]
         self.seen, self.unseen = batches[:8], batches[8:]
@@ -103,7 +88,9 @@ class Torchao:
         def chosen(module, path):
             return isinstance(module, torch.nn.Linear) and path not in paths
 
-        quantize_(model := copy.deepcopy(self.model), Int8DynamicActivationInt8WeightConfig(), chosen)
+        quantize_(
+            model := copy.deepcopy(self.model), Int8DynamicActivationInt8WeightConfig(), chosen
+        )
         return model
 
     def names(self, layer):
@@ -137,7 +124,11 @@ JOBS = {
     "EfficientNet-B0": partial(Pt2e, "efficientnet_b0.ra_in1k"),
     "DistilBERT": partial(Torchao, "distilbert/distilbert-base-uncased"),
 }
-METHODS = {"sensitivity": ours, "only": partial(sweep, only=True), "all but": partial(sweep, only=False)}
+METHODS = {
+    "sensitivity": ours,
+    "only": partial(sweep, only=True),
+    "all but": partial(sweep, only=False),
+}
 
 
 def main(*patterns):

@@ -265,7 +265,13 @@ case(
     inputs=lambda: (randn(8, 8)[::2, 1:].t(),),
     on="executorch",
 )
-case("mutable_buffers", in_turn, lambda: [Cache()], on="inductor xnnpack")
+case(
+    "mutable_buffers",
+    in_turn,
+    lambda: [Cache()],
+    on="inductor",
+    never="executorch xnnpack onnxruntime",
+)
 case("mutated_input", lambda m, x: x.mul_(2).sin(), on="executorch")
 case("writes_through_views", through_views, on="inductor executorch")
 case("uninitialized_memory", filled_in_parts)
@@ -581,10 +587,10 @@ case(
 
 def runs():
     for name, c in CASES.items():
-        for backend in ("eager", "inductor", "executorch", "xnnpack"):
-            chosen = backend == "eager" or backend in c.on or os.environ.get("ALL_BACKENDS")
-            if chosen and backend not in c.never:
-                marks = [pytest.mark.executorch] * (backend in ET)
+        for backend in ("eager", "inductor", "aot_inductor", "onnxruntime", *ET.split()):
+            chosen = backend == "eager" or backend in c.on.split() or os.environ.get("ALL_BACKENDS")
+            if chosen and backend not in c.never.split():
+                marks = [pytest.mark.executorch] * (backend in (*ET.split(), "onnxruntime"))
                 yield pytest.param(c, backend, "cpu", id=f"{name}-{backend}", marks=marks)
         if torch.cuda.is_available() and "inductor" not in c.never:
             yield pytest.param(c, "inductor", "cuda", id=f"{name}-cuda")

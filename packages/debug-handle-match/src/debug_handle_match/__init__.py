@@ -6,10 +6,10 @@ from ._dump.dump import compare_dump
 from ._errors import BackendError, InputError
 from ._match import Matching, Pair, Unpaired, match
 from ._propagate import propagate_handles
-from ._report.findings import Operands, Row, Unmatched
+from ._report.findings import Layer, Operands, Row, Unmatched
 from ._report.report import Report
 from ._sensitivity.entry import sensitivity
-from ._sensitivity.plan import InFloat, Layer, Plan
+from ._sensitivity.plan import InFloat, Plan
 from ._source import Place
 
 __all__ = [

@@ -4,24 +4,18 @@ import argparse
 import contextlib
 import logging
 import os
-import pickle
 import re
 import sys
 import warnings
-import zipfile
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch.export import ExportedProgram
-
-from . import backends
+from . import _files, backends
 from ._compare import BUDGET, compare
 from ._dump.dump import compare_dump
 from ._errors import BackendError, InputError, blaming
-from ._hooks.programs import load
 from ._judge.tolerance import Limits
 from ._report.report import Report
 from ._report.text import printable
@@ -71,12 +65,12 @@ def _parser() -> argparse.ArgumentParser:
 
     lower = command("compare", _compare, "run a saved program on a backend, and check each op")
     lower("model", type=Path, help="the reference, written by torch.export.save")
-    lower("--backend", default="xnnpack", help=f"{', '.join(backends.names())} (default: xnnpack)")
+    lower("--backend", help=f"{', '.join(backends.names())} (default: xnnpack)")
     lower(
         "--candidate",
         type=Path,
         metavar="FILE",
-        help="a rewritten or quantized .pt2 to run in its place",
+        help="a rewritten or quantized .pt2 to run in its place, or a .pte or .onnx to check",
     )
     lower(
         "--memory-budget",
@@ -90,7 +84,7 @@ def _parser() -> argparse.ArgumentParser:
         type=float,
         default=Limits.min_sqnr,
         metavar="DB",
-        help="a quantized op under this is at fault (default: %(default)s)",
+        help="a quantized output or op under this is at fault (default: %(default)s)",
     )
     dump = command("dump", _dump, "check each op of a run that ExecuTorch logged on a device")
     dump("etrecord", type=Path, help="the ETRecord, saved when the model was lowered")
@@ -107,7 +101,7 @@ def _parser() -> argparse.ArgumentParser:
             "--inputs",
             type=Path,
             metavar="FILE",
-            help="a tensor, a tuple of arguments or a dict of keywords, written by torch.save"
+            help="arguments in order or by name, as .npy, .npz or safetensors, or from torch.save"
             " (default: those saved with the model)",
         )
         add("--rtol", type=float, help="a fixed relative tolerance (default: by dtype and op)")
@@ -124,15 +118,13 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _compare(options: argparse.Namespace) -> Report:
-    backend = options.backend
-    backends.find(backend)  # A wrong name should not wait for a large model to load.
-    args, kwargs = _inputs(options.inputs)
+    if options.backend:
+        backends.find(options.backend)  # A wrong name should not wait for a large model to load.
     return compare(
-        _program(options.model),
-        args,
-        options.candidate and _program(options.candidate),
-        backend,
-        kwargs=kwargs,
+        options.model,
+        options.inputs and _files.inputs(options.inputs),
+        options.candidate,
+        options.backend,
         rtol=options.rtol,
         atol=options.atol,
         min_sqnr=options.min_sqnr,
@@ -141,13 +133,11 @@ def _compare(options: argparse.Namespace) -> Report:
 
 
 def _dump(options: argparse.Namespace) -> Report:
-    args, kwargs = _inputs(options.inputs)
     return compare_dump(
         options.etrecord,
         options.etdump,
         options.debug_buffer,
-        args=args,
-        kwargs=kwargs,
+        args=options.inputs and _files.inputs(options.inputs),
         method=options.method,
         rtol=options.rtol,
         atol=options.atol,
@@ -160,29 +150,6 @@ def _show(options: argparse.Namespace) -> Report:
         return Report.from_json(options.report.read_bytes())
     except (OSError, InputError) as error:
         raise InputError(f"{options.report}: {error}") from error
-
-
-def _program(path: Path) -> ExportedProgram:
-    with blaming(f"{path} can't be loaded"), path.open("rb") as file:
-        try:
-            names = zipfile.ZipFile(file).namelist()
-        except zipfile.BadZipFile:
-            names = []
-        if not any(name.endswith("/models/model.json") for name in names):
-            raise InputError(f"{path} is truncated, or was not written by torch.export.save")
-        file.seek(0)
-        return load(file)
-
-
-def _inputs(path: Path | None) -> tuple[Any, Any]:
-    if path is None:
-        return None, None
-    with blaming(f"{path} can't be read"), path.open("rb") as file:
-        try:
-            inputs = torch.load(file, weights_only=True)
-        except pickle.UnpicklingError:  # Its text recommends an option that this command lacks.
-            raise InputError(f"{path} does not hold plain tensors written by torch.save") from None
-    return ((), inputs) if isinstance(inputs, dict) else (inputs, None)
 
 
 def _check_destinations(options: argparse.Namespace) -> None:

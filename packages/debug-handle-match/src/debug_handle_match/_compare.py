@@ -3,13 +3,15 @@
 import contextlib
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch.export import ExportedProgram
 from tqdm.auto import tqdm
 
-from . import backends
+from . import _files, backends
 from ._child import Children
 from ._compiled.case import Bench
 from ._compiled.check import Check
@@ -21,19 +23,20 @@ from ._judge.tolerance import Limits
 from ._report.report import Report
 from ._run.beyond import Beyond
 from ._run.lowered import Lowering
+from ._run.shipped import backend_for
 from ._whole.program import Call
 
 BUDGET = 4 << 30
 TIMEOUT = 900.0
-_Model = ExportedProgram | Callable[..., Any]
+_Model = ExportedProgram | Callable[..., Any] | str | os.PathLike[str]
 
 
 @settled()
 def compare(
     reference: _Model,
-    args: tuple[Any, ...] | None = None,
+    args: Any = None,
     candidate: _Model | None = None,
-    backend: str | backends.Backend = "xnnpack",
+    backend: str | backends.Backend | None = None,
     *,
     kwargs: Mapping[str, Any] | None = None,
     calls: Sequence[tuple[Any, ...] | Mapping[str, Any] | Callable[[], Any]] | None = None,
@@ -52,10 +55,13 @@ def compare(
         reference: The module, function or exported program that is taken to be right. With
             "inductor" and no candidate, it is anything that `torch.compile` takes. It is left as it
             was, and so are the inputs, gradients, optimizers and the random state.
-        args, kwargs: Its inputs. An `ExportedProgram` has its example inputs by default.
-        candidate: A rewritten or quantized form of the reference. By default, the reference.
-        backend: "eager", "inductor", "executorch", "xnnpack", the name of another that is
-            installed, or a `backends.Backend`.
+        args, kwargs: Its inputs. `args` is a tuple, a tensor, a dict by name, or a file of those.
+            An `ExportedProgram` has its example inputs by default.
+        candidate: A rewritten or quantized form of the reference, or the path of a `.pte` or
+            `.onnx` file. By default, the reference.
+        backend: "eager", "inductor", "aot_inductor", "onnxruntime", "executorch", "xnnpack", the
+            name of another that is installed, or a `backends.Backend`. By default "xnnpack", or
+            the runtime of the candidate's file.
         calls: In place of `args`, several calls to make in turn under `torch.compile`. Each is a
             tuple of arguments or a dict of keywords. A function among them is run in plain Python
             at that point, to change a setting.
@@ -63,7 +69,8 @@ def compare(
             if grad mode is on, and an argument requires grad or a module is in training.
         rtol, atol: Allow each element `atol + rtol * abs(expected)`, instead of a tolerance that
             follows the dtype and the op. If only one is given, the other is 0.
-        min_sqnr: A quantized op is a culprit if its own SQNR is under this many decibels.
+        min_sqnr: A quantized model fails if its output, or an op by itself, has an SQNR under
+            this many decibels.
         memory_budget: The most bytes of intermediate values to hold at once. A model that has more
             is lowered several times, with a part of them exposed each time.
         timeout: The seconds after which one lowering with its run counts as a hang.
@@ -74,6 +81,9 @@ def compare(
         InputError: An argument is wrong, or the reference can't run on the inputs.
         BackendError: The backend fails, and no op is the cause.
     """
+    reference, candidate = _files.model(reference), _files.model(candidate, may_be_lowered=True)
+    if backend is None:
+        backend = backend_for(candidate) if isinstance(candidate, Path) else "xnnpack"
     runner = backends.find(backend) if isinstance(backend, str) else backend
     if not callable(runner):
         raise InputError(f"backend must be a name or a callable, not {type(backend).__name__}")
@@ -81,7 +91,7 @@ def compare(
         ("reference", reference),
         ("candidate", reference if candidate is None else candidate),
     ):
-        if not callable(model):
+        if not (callable(model) or isinstance(model, Path)):
             kinds = "a module, a function or an ExportedProgram"
             raise InputError(f"{role} must be {kinds}, not {type(model).__name__}")
     if not isinstance(memory_budget, int | float) or not memory_budget > 0:

@@ -43,11 +43,12 @@ def blaming(what: str, kind: type[Exception] = InputError) -> Iterator[None]:
 
 
 @contextmanager
-def needing_executorch(otherwise: str = "") -> Iterator[None]:
+def needing(extra: str, otherwise: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        name = {"executorch": "ExecuTorch", "onnxruntime": "ONNX Runtime"}[extra]
         raise InputError(
-            f"this needs ExecuTorch, which can't be imported ({summary(error)})."
-            f" Install debug-handle-match with the extra [executorch]{otherwise}"
+            f"this needs {name}, which can't be imported ({summary(error)})."
+            f" Install debug-handle-match with the extra [{extra}]{otherwise}"
         ) from None

@@ -1,5 +1,6 @@
 """The runtimes that `compare` can test, and the shape of one of your own."""
 
+import importlib
 from collections.abc import Sequence
 from importlib.metadata import entry_points
 from typing import Any, Protocol
@@ -7,10 +8,21 @@ from typing import Any, Protocol
 import torch
 from torch.export import ExportedProgram
 
-from ._errors import InputError, blaming, needing_executorch
+from ._errors import InputError, blaming, needing
 from ._hooks import compiler
+from ._hooks.programs import run_ahead_of_time
 
-__all__ = ["Backend", "Eager", "ExecuTorch", "Inductor", "Xnnpack", "find", "names"]
+__all__ = [
+    "AotInductor",
+    "Backend",
+    "Eager",
+    "ExecuTorch",
+    "Inductor",
+    "OnnxRuntime",
+    "Xnnpack",
+    "find",
+    "names",
+]
 
 _GROUP = "debug_handle_match.backends"
 
@@ -55,26 +67,66 @@ class Inductor:
         compiler.warm_up()
 
 
-class ExecuTorch:
-    """ExecuTorch's portable kernels. Keywords go to `to_edge_transform_and_lower`."""
+class AotInductor:
+    """AOTInductor, on the device of the inputs. Keywords are its `inductor_configs`."""
+
+    accumulates_in_float32 = True
 
     def __init__(self, **settings: Any) -> None:
         self._settings = settings
 
     def __call__(self, program: ExportedProgram, inputs: list[Any], /) -> Sequence[Any]:
-        return _executorch().run(program, inputs, self._settings)
+        return run_ahead_of_time(program, inputs, self._settings)
 
     def warm_up(self) -> None:
-        _executorch().warm_up()
+        compiler.warm_up()
+
+
+class OnnxRuntime:
+    """ONNX Runtime. Keywords, such as `opset_version`, go to `torch.onnx.export`."""
+
+    drops_writes = "ONNX has no state. Take the old value as an input, and return the new one"
+
+    def __init__(self, **settings: Any) -> None:
+        hooks("onnx")
+        self._settings = settings
+
+    def __call__(self, program: ExportedProgram, inputs: list[Any], /) -> Sequence[Any]:
+        return hooks("onnx").run(program, inputs, self._settings)
+
+    def warm_up(self) -> None:
+        hooks("onnx").warm_up()
+
+
+class ExecuTorch:
+    """ExecuTorch's portable kernels.
+
+    `config` goes to `to_executorch`, and the other keywords to `to_edge_transform_and_lower`.
+    """
+
+    drops_first_values = (
+        "ExecuTorch stores no value for a buffer that is written. Lower with"
+        " ExecutorchBackendConfig(passes=[InitializedMutableBufferPass({names})]), and give the"
+        " same here, as in backends.Xnnpack(config=...)"
+    )
+
+    def __init__(self, *, config: Any = None, **settings: Any) -> None:
+        self._config, self._settings = config, settings
+
+    def __call__(self, program: ExportedProgram, inputs: list[Any], /) -> Sequence[Any]:
+        return hooks("executorch").run(program, inputs, self._settings, self._config)
+
+    def warm_up(self) -> None:
+        hooks("executorch").warm_up()
 
 
 class Xnnpack(ExecuTorch):
     """ExecuTorch with the XNNPACK delegate."""
 
     def __init__(self, transform_passes: Sequence[Any] = (), **settings: Any) -> None:
-        hooks = _executorch()
-        settings.setdefault("partitioner", [hooks.XnnpackPartitioner()])
-        super().__init__(transform_passes=[*transform_passes, hooks.keep_copies_apart], **settings)
+        own = hooks("executorch")
+        settings.setdefault("partitioner", [own.XnnpackPartitioner()])
+        super().__init__(transform_passes=[*transform_passes, own.keep_copies_apart], **settings)
 
 
 def names() -> list[str]:
@@ -92,7 +144,8 @@ def find(name: str) -> Backend:
         return entry_points(group=_GROUP)[name].load()()
 
 
-def _executorch() -> Any:
-    with needing_executorch(', or choose the backend "eager" or "inductor"'):
-        from ._hooks import executorch
-    return executorch
+def hooks(name: str) -> Any:
+    """Our module for a runtime, which is imported only when it is needed."""
+    extra = "onnxruntime" if name == "onnx" else name
+    with needing(extra, ', or choose the backend "eager" or "inductor"'):
+        return importlib.import_module(f"._hooks.{name}", __package__)

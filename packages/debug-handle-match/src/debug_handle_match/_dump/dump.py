@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from .._errors import blaming, needing_executorch
+from .._errors import blaming, needing
 from .._graph import ops
 from .._graph.align import align
 from .._graph.model import Model, inputs
@@ -57,7 +57,7 @@ def compare_dump(
     """
     limits = Limits(rtol, atol)
     run = read_run(etdump, debug_buffer)
-    with needing_executorch():
+    with needing("executorch"):
         from .._hooks import etrecord as reader
     with blaming(f"the ETRecord {etrecord} can't be read"):
         record = reader.read(etrecord, method)

@@ -83,8 +83,18 @@ def pair(
         # An op put between two others could be the fault of either, so both go in one region.
         between = inserted and len(ours.users) == 1
         if not between and (ours.op == "call_function" or ops.dequantizes(best)):
-            pairs[ours] = best
+            pairs[ours] = _as_all_read_it(best, rivals)
     return pairs | {ours: theirs for theirs, ours in ends.items()}
+
+
+def _as_all_read_it(node: Node, rivals: Container[Node]) -> Node:
+    """If some op reads a value before it is quantized, that op must be judged on what it read."""
+    if ops.dequantizes(node) and ops.quantizes(quantize := node.all_input_nodes[0]):
+        source = quantize.all_input_nodes[0]
+        readers = (user for user in source.users if ops.is_tensor(user))
+        if source in rivals and not all(map(ops.quantizes, readers)):
+            return source
+    return node
 
 
 def _forward(
@@ -111,8 +121,15 @@ def _forward(
 
 def _after_folding(guess: Node, claimed: Container[Node]) -> Node:
     """If the candidate has no op for the norm that follows `guess`, the op has absorbed it."""
-    norms = [user for user in guess.users if "batch_norm" in ops.name(user) and user.args[0] is guess]
-    if len(norms) != 1 or len(guess.users) != 1 or norms[0] in claimed or guess.op != "call_function":
+    norms = [
+        user for user in guess.users if "batch_norm" in ops.name(user) and user.args[0] is guess
+    ]
+    if (
+        len(norms) != 1
+        or len(guess.users) != 1
+        or norms[0] in claimed
+        or guess.op != "call_function"
+    ):
         return guess
     return norms[0] if ops.is_tensor(norms[0]) else next(iter(norms[0].users), guess)
 

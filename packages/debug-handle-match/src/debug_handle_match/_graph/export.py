@@ -6,9 +6,14 @@ from typing import Any
 import torch
 from torch.export import AdditionalInputs, ExportedProgram
 
-from .._errors import blaming
+from .._errors import InputError, blaming
+from .._hooks.programs import leaves
 
 Call = tuple[tuple[Any, ...], Mapping[str, Any]]
+_NO_CACHE = (
+    "Pass use_cache=False among its keywords. To check a decoding step, wrap the model in"
+    " transformers' TorchExportableModuleForDecoderOnlyLM, which keeps the cache in buffers"
+)
 
 
 class _Function(torch.nn.Module):
@@ -30,5 +35,11 @@ def exported(model: Any, role: str, calls: Sequence[Call]) -> ExportedProgram:
         for args, kwargs in calls:
             sizes.add(args, dict(kwargs))
         args, kwargs = calls[0]
-        dynamic = sizes if len(calls) > 1 else None
-        return torch.export.export(module, args, dict(kwargs), dynamic_shapes=dynamic)
+        shapes = {tuple(getattr(x, "shape", None) for x in leaves(call)) for call in calls}
+        dynamic = sizes if len(shapes) > 1 else None
+        try:
+            return torch.export.export(module, args, dict(kwargs), dynamic_shapes=dynamic)
+        except Exception as error:
+            if "transformers.cache_utils" not in str(error):
+                raise
+            raise InputError(f"the {role} can't be exported with its cache. {_NO_CACHE}") from error

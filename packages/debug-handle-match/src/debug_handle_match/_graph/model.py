@@ -1,14 +1,18 @@
 """A private copy of an exported program, in the form that the other steps work on."""
 
 import copy
+import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, OutputSpec
 from torch.fx import GraphModule, Node
 
+from .. import _files
 from .._errors import InputError, blaming
 from .._hooks.programs import flat_inputs
 from . import ops
@@ -80,9 +84,16 @@ class Model:
 
     def state_updates(self) -> list[Node]:
         """The last write to each input or buffer, or in a functional graph, its new value."""
-        results = zip(self._results(), self.program.graph_signature.output_specs, strict=True)
-        returned = [node for node, spec in results if spec.kind.name.endswith("_MUTATION")]
-        return sorted({*returned, *self.memory.lasting_writes}, key=self.order.__getitem__)
+        nodes = {*self.written_back().values(), *self.memory.lasting_writes}
+        return sorted(nodes, key=self.order.__getitem__)
+
+    def written_back(self, results: Sequence[Any] | None = None) -> dict[Node, Any]:
+        """By placeholder, which of a functional graph's `results` is its new value."""
+        named = {spec.target or spec.arg.name: node for node, spec in self.specs.items()}
+        pairs = zip(
+            self.program.graph_signature.output_specs, results or self._results(), strict=True
+        )
+        return {named[s.target or ""]: x for s, x in pairs if s.kind.name.endswith("_MUTATION")}
 
     def live(self) -> set[Node]:
         """The nodes on which an output, or a write to an input or buffer, depends."""
@@ -134,6 +145,10 @@ def inputs(
         if not isinstance(reference, ExportedProgram) or reference.example_inputs is None:
             raise InputError("the reference has no example inputs, so they must be given")
         args, kwargs = reference.example_inputs
+    if isinstance(args, str | os.PathLike):
+        args = _files.inputs(Path(args).expanduser())
+    if isinstance(reference, ExportedProgram) or isinstance(args, np.ndarray):
+        args, kwargs = _files.tensors((dict(args) if isinstance(args, Mapping) else args, kwargs))
     if isinstance(args, Mapping):  # As from a tokenizer.
         args, kwargs = (), {**args, **(kwargs or {})}
     if isinstance(args, torch.Tensor):

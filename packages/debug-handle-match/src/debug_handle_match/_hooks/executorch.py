@@ -1,24 +1,35 @@
 """Lower and run a program with ExecuTorch."""
 
 import functools
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
 from executorch.exir.dialects._ops import ops
-from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from executorch.runtime import Runtime
+from flatbuffers.number_types import Uint8Flags
 from torch._export import utils as export_utils
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
-__all__ = ["XnnpackPartitioner", "keep_copies_apart", "run", "warm_up"]
+from .._dump.etdump import _Table as Table
+from .._errors import InputError, blaming
+from .._files import mapped
+from .programs import Noted
 
+__all__ = ["XnnpackPartitioner", "is_quantized", "keep_copies_apart", "run", "run_file", "warm_up"]
+
+WRITTEN_INPUTS_COME_FIRST = True
+_KEPT_APART = "kept_apart"
+_XNN_QUANTIZED = 2
+"""In `XValueUnion` of XNNPACK's schema.fbs."""
 _CLONE = ops.edge.dim_order_ops._clone_dim_order.default
 
 
@@ -34,12 +45,20 @@ def _listing_ops_once() -> Iterator[None]:
 
 
 @_listing_ops_once()
-def run(program: ExportedProgram, inputs: list[Any], settings: dict[str, Any]) -> Sequence[Any]:
+def run(
+    program: ExportedProgram,
+    inputs: list[Any],
+    settings: dict[str, Any],
+    config: ExecutorchBackendConfig | None,
+) -> Sequence[Any]:
     placeholders = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
-    signature = program.graph_signature
+    signature, notes = program.graph_signature, []
     count = len(signature.user_outputs)
-    specs = [spec for spec in signature.input_specs if spec.target is None]
-    inputs = [_laid_out(x, placeholders[s.arg.name]) for x, s in zip(inputs, specs, strict=True)]
+    taken = [placeholders[spec.arg.name] for spec in signature.input_specs if spec.target is None]
+    for node in taken:
+        if torch.is_tensor(x := node.meta.get("val")) and not _is_supported(x):
+            node.meta["val"] = x.contiguous()
+            notes.append(f"ExecuTorch refuses the strides of {node.name}. Export it contiguous.")
     try:
         edge = to_edge_transform_and_lower(program, **settings)
     except ValueError as error:
@@ -47,15 +66,43 @@ def run(program: ExportedProgram, inputs: list[Any], settings: dict[str, Any]) -
             raise
         _keep_attention_strides(program)
         edge = to_edge_transform_and_lower(program, **settings)
-    # Otherwise a buffer that the model writes to starts out as whatever was in memory.
-    written = list(edge.exported_program().graph_signature.buffers_to_mutate.values())
-    names = edge.exported_program().graph_signature.inputs_to_buffers
-    patterns = [name for name, buffer in names.items() if buffer in written]
-    passes = [InitializedMutableBufferPass(patterns)] if patterns else []
-    lowered = edge.to_executorch(ExecutorchBackendConfig(passes=passes))
-    loaded = Runtime.get().load_program(lowered.buffer)
-    results = loaded.load_method("forward").execute(inputs)
-    return results[len(results) - count :]  # Inputs that were written to come first.
+        notes.append("A stock lowering fails on a view of attention's result. Clone that first.")
+    if any(_KEPT_APART in node.meta for node in edge.exported_program().graph.nodes):
+        notes.append("A stock lowering fails on a clone that is returned beside its source.")
+    results = _execute(edge.to_executorch(config).buffer, list(map(_laid_out, inputs, taken)))
+    outputs = Noted(results[len(results) - count :])
+    outputs.notes = notes
+    return outputs
+
+
+def _execute(source: bytes | Path, inputs: list[Any]) -> Sequence[Any]:
+    loaded = Runtime.get().load_program(source)
+    names = sorted(loaded.method_names)
+    if "forward" not in names and len(names) != 1:
+        raise InputError(f"{source!s} has no method forward, only {names}")
+    return loaded.load_method("forward" if "forward" in names else names[0]).execute(inputs)
+
+
+def run_file(path: Path, inputs: dict[str, Any]) -> Sequence[Any]:
+    given = [
+        x if not torch.is_tensor(x) or _is_supported(x) else x.contiguous() for x in inputs.values()
+    ]
+    with blaming(f"{path} can't be run on these inputs"):
+        return _execute(path, given)
+
+
+def is_quantized(path: Path) -> bool:
+    """Whether it has one of ExecuTorch's quantized ops, or a quantized value in XNNPACK."""
+    data = mapped(path)
+    for found in re.finditer(b"XN0[01]", data):
+        # A flatbuffer starts with the offset of its root. Weights may hold the same four bytes.
+        with suppress(Exception):
+            start = found.start() - 4
+            graph = Table(data, start + int.from_bytes(data[start : start + 4], "little"))
+            kinds = {value.number(0, Uint8Flags) for value in graph.tables(2)}
+            if _XNN_QUANTIZED in kinds and kinds <= {1, _XNN_QUANTIZED}:
+                return True
+    return re.search(b"quantized_decomposed::|torchao::", data) is not None
 
 
 @functools.cache
@@ -109,16 +156,17 @@ def keep_copies_apart(module: GraphModule) -> PassResult:
     clashing = [node for node, source in sources.items() if returned[source] > (node in outputs)]
     for node in clashing:
         node.target, node.kwargs = ops.edge.aten.alias_copy.default, {}
+        node.meta[_KEPT_APART] = True
     module.recompile()
     return PassResult(module, bool(clashing))
 
 
+def _is_supported(x: torch.Tensor) -> bool:
+    return x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
+
+
 def _laid_out(value: Any, placeholder: Node) -> Any:
-    """The runtime takes only tensors that are contiguous or channels-last."""
     if not isinstance(value, torch.Tensor):
         return value
-    traced = placeholder.meta["val"]
-    if traced.dim_order() == (0, 2, 3, 1):
-        return value.contiguous(memory_format=torch.channels_last)
-    placeholder.meta["val"] = traced.contiguous()
-    return value.contiguous()
+    is_last = placeholder.meta["val"].dim_order() == (0, 2, 3, 1)
+    return value.contiguous(memory_format=torch.channels_last) if is_last else value.contiguous()

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import tempfile
 import types
 from collections.abc import Mapping, Sequence
 from typing import IO, Any
@@ -27,6 +28,12 @@ map_leaves = pytree.tree_map
 map_tensors = functools.partial(pytree.tree_map_only, torch.Tensor)
 
 
+class Noted(list[Any]):
+    """A backend's outputs, with what it did otherwise than a stock lowering."""
+
+    notes: Sequence[str] = ()
+
+
 def load(file: IO[bytes]) -> ExportedProgram:
     """As `torch.export.load`, which would only log why it failed."""
     from torch.export.pt2_archive._package import load_pt2
@@ -48,10 +55,19 @@ def flat_inputs(
     """The user's inputs in the order of the placeholders. Raises if they don't fit."""
     expected = program.call_spec.in_spec
     wanted = pytree.tree_unflatten(["..."] * expected.num_leaves, expected)
+    signature = program.module_call_graph[0].signature
+    names = (signature and signature.forward_arg_names) or []
+    if len(names) == len(wanted[0]) + len(wanted[1]) == len(args) + len(kwargs):
+        by_name = dict(zip(names, args, strict=False)) | dict(kwargs)
+        if by_name.keys() == set(names):  # Each may be given by position or by name.
+            args = tuple(by_name.pop(name) for name in names[: len(wanted[0])])
+            kwargs = by_name
     if len(args) != len(wanted[0]) or set(kwargs) != set(wanted[1]):
         raise TypeError(
             f"it takes {len(wanted[0])} positional and the keywords {sorted(wanted[1])},"
             f" not {len(args)} and {sorted(kwargs)}"
+            + f". The names of its arguments are {names}"
+            * bool(names and wanted[0])
         )
     # Unlike plain flattening, this reads a dict by its keys, whatever their order.
     flat = expected.flatten_up_to((args, {name: kwargs[name] for name in wanted[1]}))
@@ -117,6 +133,15 @@ def around(module: GraphModule, inputs: Sequence[Any]) -> ExportedProgram:
         state_dict={}, constants={}, range_constraints={}, verifiers=[_Anything]
     )
     return rebuild(blank, module, signature, {}, inputs)  # type: ignore[arg-type]
+
+
+def run_ahead_of_time(program: ExportedProgram, inputs: list[Any], settings: Any) -> list[Any]:
+    from torch._inductor import aoti_compile_and_package, aoti_load_package
+
+    with tempfile.TemporaryDirectory() as folder:
+        where = {"package_path": f"{folder}/model.pt2", "inductor_configs": dict(settings)}
+        results = aoti_load_package(aoti_compile_and_package(program, **where))(*inputs)  # type: ignore[arg-type]
+        return map_tensors(torch.clone, list(results))  # One may be a constant of the library.
 
 
 def schema(node: Node) -> torch.FunctionSchema | None:

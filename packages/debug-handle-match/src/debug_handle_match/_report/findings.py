@@ -6,6 +6,8 @@ from typing import Any, Protocol
 from .._judge.distance import decibels
 from .._source import Place
 
+KINDS = ("weights", "rounding", "clipping")
+
 
 @dataclass(frozen=True, eq=False)
 class Operands:
@@ -38,6 +40,8 @@ class Row:
     #: For a culprit, the part of the compiler at fault, if that is known: "export", "dynamo",
     #: "aot_autograd", "decomposition", "inductor_pass" or "codegen".
     stage: str = ""
+    #: The dtype and shape of its result, such as "float32[4, 8]".
+    shape: str = ""
     #: For a culprit, its inputs and both results. JSON does not hold them.
     operands: Operands | None = field(default=None, compare=False, repr=False)
 
@@ -62,6 +66,36 @@ class Row:
     def sqnr(self) -> float:
         """The own error as a ratio of signal to noise, in decibels."""
         return decibels(self.own_error)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One op with its weights, and the quantizer of its output."""
+
+    #: The name of the op's node in the reference, and its operator.
+    name: str
+    op: str
+    place: Place
+    #: The reference's nodes to leave in float, to undo this layer's loss. An activation is in float
+    #: only if the ops on both sides of it are, so these may include the next layers.
+    nodes: tuple[str, ...]
+    #: The paths of the modules that hold those nodes' weights.
+    modules: tuple[str, ...]
+    #: The SQNR of the model's output in dB, if only this layer is quantized.
+    sqnr: float
+    #: Whether `sqnr` comes from such a run, and not from the gradient.
+    is_measured: bool
+    #: The user's metric in that run.
+    metric: float | None
+    #: The shares of its cost: from its weights, and from rounding and clipping its activations.
+    weights: float
+    rounding: float
+    clipping: float
+
+    @property
+    def cause(self) -> str:
+        """The largest of those shares, by name."""
+        return max(KINDS, key=lambda kind: getattr(self, kind))
 
 
 @dataclass(frozen=True)
@@ -96,6 +130,9 @@ class Findings(Protocol):
 
     @property
     def unchecked(self) -> tuple[str, ...]: ...
+
+    @property
+    def layers(self) -> tuple[Layer, ...]: ...
 
     @property
     def culprits(self) -> list[Row]: ...

@@ -11,7 +11,7 @@ from typing import Any
 from .._errors import InputError, blaming
 from .._source import Place
 from . import html, text
-from .findings import Row, Unmatched
+from .findings import KINDS, Layer, Row, Unmatched
 from .script import Script
 
 _FORMAT, _VERSION = "debug-handle-match", 1
@@ -32,13 +32,19 @@ class Report:
     float64_errors: tuple[float, float] | None = None
     #: What the verdict leaves out, in sentences.
     unchecked: tuple[str, ...] = ()
+    #: If quantization has ruined the output, its layers, from the one that costs most.
+    layers: tuple[Layer, ...] = ()
     #: What `reproduce` writes, or the reason why it can't.
     script: Script | str | None = field(default=None, compare=False)
 
     @property
     def culprits(self) -> list[Row]:
-        """The rows whose own error is over tolerance, in execution order."""
-        return [row for row in self.rows if row.culprit]
+        """The rows whose own error is over tolerance, in execution order.
+
+        If quantization has ruined the output, the layer that costs it most comes first.
+        """
+        first = self.layers[0].name if self.layers else None
+        return sorted((row for row in self.rows if row.culprit), key=lambda r: first not in r.nodes)
 
     @property
     def ranked(self) -> list[Row]:
@@ -101,6 +107,7 @@ class Report:
                 content,
                 rows=rows,
                 unmatched=unmatched,
+                layers=list(map(_layer, content.get("layers", ()))),
                 output_error=None if error is None else float(error),
                 float64_errors=exact and list(map(float, exact)),
             )
@@ -115,7 +122,7 @@ class Report:
 
 def _plain(value: Any) -> Any:
     """`value` in JSON's types. JSON has no infinity, and an annotation can hold anything."""
-    if isinstance(value, Report | Row | Place | Unmatched):
+    if isinstance(value, Report | Row | Place | Unmatched | Layer):
         value = {name: getattr(value, name) for name in _stored(value)}
     if isinstance(value, dict):
         return {str(key): _plain(item) for key, item in value.items()}
@@ -129,6 +136,11 @@ def _plain(value: Any) -> Any:
 
 def _stored(kind: Any) -> list[str]:
     return [member.name for member in dataclasses.fields(kind) if member.compare]
+
+
+def _layer(content: dict[str, Any]) -> Layer:
+    numbers = {name: float(content[name]) for name in ("sqnr", *KINDS)}
+    return _load(Layer, content, place=_load(Place, content["place"]), **numbers)
 
 
 def _load(kind: Any, content: dict[str, Any], **parsed: Any) -> Any:

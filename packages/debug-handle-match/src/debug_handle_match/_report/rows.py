@@ -5,6 +5,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Mapping
 
+import torch
 from torch.fx import Node
 
 from .._graph import cut, ops
@@ -100,6 +101,7 @@ def _row(model: Model, verdicts: list[Verdict]) -> Row:
         culprit=worst.wrong,
         detail=worst.detail,
         phase="backward" if main in model.backward else "forward",
+        shape=_shape(model.layouts.get(worst.nodes[-1])),
         operands=worst.operands,
     )
     if inner := worst.inside:
@@ -107,6 +109,10 @@ def _row(model: Model, verdicts: list[Verdict]) -> Row:
         detail = f"in the branch taken, {', '.join(inner.nodes)} is wrong: {inner.detail}"
         row = dataclasses.replace(row, op=inner.op, places=tuple(places), detail=detail)
     return row
+
+
+def _shape(like: torch.Tensor | None) -> str:
+    return "" if like is None else f"{like.dtype}{list(like.shape)}".removeprefix("torch.")
 
 
 def _names(model: Model, nodes: list[Node]) -> tuple[str, ...]:

@@ -30,6 +30,8 @@ class Exported:
         self.reference, self.model, self.backend = reference, model, backend
         self._start = functools.partial(children.start, here=here)
         self.is_reference = model is reference
+        #: What the backend did otherwise than stock, in the untouched lowering.
+        self.departures: list[str] = []
         #: Our node for each of the reference's.
         self.pairs = (
             {node: node for node in model.graph.nodes if node.op == "call_function"}
@@ -57,7 +59,8 @@ class Exported:
         as_is.values = {new: self.model.values[old] for old, new in twins}
 
         def outputs() -> dict[Node, Any]:
-            ends = zip(self.reference.outputs, result(), strict=True)
+            ends = zip(self.reference.outputs, values := result(), strict=True)
+            self.departures = list(values.notes)
             return {node: value for node, value in ends if node in self.pairs}
 
         with self._start(expose.lowering(as_is, self.backend, [])[0]) as result:

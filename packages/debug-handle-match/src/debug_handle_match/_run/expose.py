@@ -21,7 +21,7 @@ from .._errors import BackendError, blaming
 from .._graph import ops
 from .._graph.model import Model, clone, copy_module, is_returned
 from .._hooks.dispatch import is_dense
-from .._hooks.programs import leaves, map_tensors, rebuild
+from .._hooks.programs import Noted, leaves, map_tensors, rebuild
 from ..backends import Backend
 
 ACTIVATIONS = {"clamp", "hardtanh", "relu", "relu6"}
@@ -48,13 +48,14 @@ def unexposable(model: Model) -> dict[Node, str]:
 
 def lowering(
     model: Model, backend: Backend, exposed: Collection[Node]
-) -> tuple[Callable[[], list[Any]], list[Any]]:
+) -> tuple[Callable[[], Noted], list[Any]]:
     """A job that runs the backend, and the nodes whose values it gives: outputs, then `exposed`."""
     module, copies = copy_module(model.module)
     end, outputs = module.graph.output_node(), model.outputs
     returned = set(outputs)
     extra = [node for node in exposed if node not in returned]
-    taps = [_tap(copies[node], node in model.memory.overwritten) for node in extra]
+    memory, later = model.memory, model.written_back()
+    taps = [_tap(copies[n], n in memory.overwritten or memory.base[n] in later) for n in extra]
     end.args = ((*leaves(end.args[0]), *taps),)
     old = model.program.graph_signature
     plain: dict[str, Any] = {"kind": OutputKind.USER_OUTPUT, "target": None}
@@ -79,12 +80,15 @@ def lowering(
     return functools.partial(_run, backend, program, inputs, len(wanted)), wanted
 
 
-def _run(backend: Backend, program: ExportedProgram, inputs: list[Any], count: int) -> list[Any]:
+def _run(backend: Backend, program: ExportedProgram, inputs: list[Any], count: int) -> Noted:
     with blaming("the backend failed", BackendError), torch.no_grad():
-        results = leaves(backend(program, inputs))
+        returned = backend(program, inputs)
+        results = leaves(list(returned) if isinstance(returned, Noted) else returned)
     if len(results) != count:
         raise BackendError(f"the backend returned {len(results)} values, not {count}")
-    return map_tensors(_compact, results)
+    values = Noted(map_tensors(_compact, results))
+    values.notes = getattr(returned, "notes", ())
+    return values
 
 
 def _compact(value: torch.Tensor) -> torch.Tensor:

@@ -3,32 +3,35 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 from torch.fx import Node
 from tqdm.auto import tqdm
 
 from .. import backends
 from .._child import Children
-from .._errors import BackendError, InputError, blaming
+from .._errors import BackendError, InputError
 from .._graph import ops
 from .._graph.export import exported
 from .._graph.model import Model
 from .._hooks.programs import map_tensors
+from .._judge.distance import distance
 from .._judge.judge import Verdict
 from .._judge.replay import survey
 from .._judge.tolerance import Limits
 from .._report.report import Report
 from .._report.rows import report
-from . import failure
+from . import failure, writes
 from .branches import taken_branch
 from .exported import Exported
 from .hooked import Hooked, has_quantized_layers
-from .probe import Probe
+from .output_loss import with_costliest_layer
+from .probe import Candidate, Probe
 from .search import HIDDEN, hidden_fault
+from .shipped import OUTPUTS_ONLY, Shipped
 
 _HOOKED = "The candidate can't be exported, so a row runs from one of its submodules to the next."
 
@@ -62,11 +65,55 @@ class Lowering:
             return dataclasses.replace(found, output_error=math.inf)
         if isinstance(theirs, Exported):
             self._look_inside_branches(theirs, verdicts)
-        else:
+            probe.notes += theirs.departures
+        elif isinstance(theirs, Hooked):
             probe.notes.append(_HOOKED)
-        return report(probe.reference, name, verdicts, probe.reasons, probe.notes)
+        if fix := getattr(self.backend, "drops_first_values", ""):
+            writes.explain_first_values(probe.reference, verdicts, fix)
+        found = report(probe.reference, name, verdicts, probe.reasons, probe.notes)
+        found = with_costliest_layer(probe, verdicts, self._with_lost_writes(probe, found))
+        return self._located(probe, theirs, found) if isinstance(theirs, Shipped) else found
+
+    def _with_lost_writes(self, probe: Probe, found: Report) -> Report:
+        theirs, lost = probe.candidate, []
+        model = theirs.model if isinstance(theirs, Exported) else probe.reference
+        if model is not probe.reference and not found.culprits:
+            is_quantized = bool(probe.judge.quantized)
+            lost += writes.lost_by_candidate(probe.reference, model, is_quantized)
+        if why := getattr(self.backend, "drops_writes", ""):
+            lost += writes.lost_by_backend(model, why)
+        by_node = {row.nodes[0]: row for row in lost}
+        rows = [
+            next(
+                (by_node.pop(name) for name in row.nodes if name in by_node and not row.culprit),
+                row,
+            )
+            for row in found.rows
+        ]
+        errors = [*filter(None, [found.output_error]), *(row.error for row in lost)]
+        error = max(errors, default=found.output_error)
+        return dataclasses.replace(found, rows=(*rows, *by_node.values()), output_error=error)
+
+    def _located(self, probe: Probe, file: Shipped, found: Report) -> Report:
+        """If a lowering of our own is wrong in the same way as the file, that shows the op."""
+        if found.culprits and not probe.judge.quantized:
+            own = Exported(probe.reference, probe.reference, self.backend, self.children)
+            with contextlib.suppress(BackendError):
+                with own.untouched() as outputs:
+                    pairs = zip(outputs().values(), file.run(probe.outputs).values(), strict=True)
+                    gap = max(distance(ours, theirs) for ours, theirs in pairs)
+                if gap <= (found.output_error or 0) / 100:
+                    again = Probe(probe.reference, own, self.limits, self.budget, probe.bar)
+                    again.notes.append(
+                        f"The rows are of a new lowering with {file.path}'s outputs."
+                    )
+                    if (located := self.report(again, found.backend)).culprits:
+                        return located
+        return dataclasses.replace(found, unchecked=(OUTPUTS_ONLY.format(file.path),))
 
     def _verdicts(self, probe: Probe) -> dict[Node, Verdict]:
+        if isinstance(probe.candidate, Shipped):
+            return probe.judge(probe.candidate.run(probe.outputs), probe.outputs)
         probe.bar.set_description("lowering with values exposed")
         # Outputs mean nothing without the random numbers behind them.
         with contextlib.nullcontext() if probe.random else probe.candidate.untouched() as untouched:
@@ -82,8 +129,10 @@ class Lowering:
             probe.notes.insert(0, HIDDEN)
         return verdicts
 
-    def _candidate(self, reference: Model, given: Any, args: Any, kwargs: Any) -> Exported | Hooked:
+    def _candidate(self, reference: Model, given: Any, args: Any, kwargs: Any) -> Candidate:
         model = reference
+        if isinstance(given, Path):
+            return Shipped(reference, given, self.children)
         if has_quantized_layers(given):
             if not isinstance(self.backend, backends.Eager):
                 raise InputError(

@@ -4,7 +4,7 @@ import bisect
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,17 +13,20 @@ from torch.fx import Node
 from .._errors import InputError, blaming
 from .._graph.model import Model
 from .._judge.distance import decibels, distance
+from .._report.findings import KINDS, Layer
 from .._source import place
 from . import layers, sources
 from .estimate import Costs, estimate, floats
 from .layers import Source
-from .plan import InFloat, Layer, Plan
-from .simulation import KINDS, Errors, Simulation
+from .plan import InFloat, Plan
+from .simulation import Errors, Simulation
 
 #: Is given the number of a batch and flat outputs, and the float model's.
 Metric = Callable[[int, list[Any], list[Any]], float]
+Heads = frozenset[Node]
 
-_MEASURED = 8
+_RUINED = 10**-1.5
+"""The noise at 15 dB."""
 _NOTHING = 1e-11
 """Folding a norm or adding up in another order costs less than this."""
 
@@ -72,8 +75,12 @@ class Analysis:
                 "one layer by itself is far more wrong than the whole model, as after scales have"
                 " been moved between layers. Pass the float model as it was just before quantizing"
             )
-        order = sorted(noise, key=lambda h: (self._sign * scores[h] if self._metric else 0, -noise[h]))
-        self._order, self._scores = order, scores
+        order = sorted(noise, key=noise.__getitem__, reverse=True)
+        if self._metric:
+            order.sort(key=lambda head: self._sign * scores[head])
+        elif self._whole[0] > _RUINED:
+            order[: len(scores)] = self._in_context(order[: len(scores)])
+        self._scores = scores
         return Plan(
             tuple(self._layer(head, own[head], noise[head], scores.get(head)) for head in order),
             decibels(self._whole[0] ** 0.5),
@@ -85,7 +92,14 @@ class Analysis:
     def _to_measure(self, noise: dict[Node, float], done: Collection[Node]) -> list[Node]:
         """A metric has no gradient, and may care about any part of the output."""
         worst = sorted(noise, key=noise.__getitem__, reverse=True)
-        return [head for head in worst[: None if self._metric else _MEASURED] if head not in done]
+        count = None if self._metric else min(max(len(worst) // 10, 3), 10)
+        return [head for head in worst[:count] if head not in done]
+
+    def _in_context(self, worst: list[Node]) -> list[Node]:
+        """Large errors don't add up, so sort by what each costs once the others are mended."""
+        own = {head: set(self._layers.sources[head]) for head in worst}
+        rest = set(self._layers.needs).difference(*own.values())
+        return sorted(worst, key=lambda head: -self._measure(rest | own[head])[0])
 
     def _layer(self, head: Node, own: list[Source], noise: float, score: float | None) -> Layer:
         parts = self._parts(own)
@@ -112,19 +126,21 @@ class Analysis:
     def _modules(self, heads: Iterable[Node]) -> tuple[str, ...]:
         """Those that hold the weights. Another op's module may be a whole block."""
         found = self._layers.sources
-        weighted = (h for h in sorted(heads) if any(type(s) is sources.Weights for s in found.get(h, ())))
+        weighted = (
+            h for h in sorted(heads) if any(type(s) is sources.Weights for s in found.get(h, ()))
+        )
         return tuple(dict.fromkeys(place(head).module for head in weighted))
 
     def reach(self, target: float) -> InFloat:
-        def score(moves: list[frozenset[Node]]) -> float:
+        def score(moves: list[Heads]) -> float:
             if (heads := frozenset().union(*moves)) not in known:
                 known[heads] = self._measure(self._layers.active(heads))[1]
             return known[heads]
 
-        def suffices(moves: list[frozenset[Node]]) -> bool:
+        def suffices(moves: list[Heads]) -> bool:
             return self._sign * score(moves) >= self._sign * target
 
-        known: dict[frozenset[Node], float] = {frozenset(): self._whole[1]}
+        known: dict[Heads, float] = {frozenset(): self._whole[1]}
         moves = [] if suffices([]) else self._moves()
         if not suffices(moves):
             raise InputError(f"{target} can't be reached: the float model has {score(moves):.4g}")
@@ -135,11 +151,13 @@ class Analysis:
         heads = frozenset().union(*moves)
         others = set(self._modules(self._layers.sources)) - set(self._modules(heads))
         layers = tuple(head.name for head in sorted(heads))
-        return InFloat(layers, self._names(heads), self._modules(heads), score(moves), frozenset(others))
+        return InFloat(
+            layers, self._names(heads), self._modules(heads), score(moves), frozenset(others)
+        )
 
-    def _moves(self) -> list[frozenset[Node]]:
+    def _moves(self) -> list[Heads]:
         """Sets of heads to put in float in turn, each the one that gains most for its size."""
-        gains: defaultdict[frozenset[Node], float] = defaultdict(float)
+        gains: defaultdict[Heads, float] = defaultdict(float)
         for head, own in self._layers.sources.items():
             total = sum(self._parts(own).values()) or 1
             lost = self._sign * (self._float - self._scores.get(head, self._float))
@@ -148,19 +166,11 @@ class Analysis:
             for source in own:
                 cost = sum(self._parts([source]).values())
                 gains[self._layers.needs[source]] += cost / self._whole[0] + share * cost / total
-        moves, done = [], frozenset[Node]()
-        while gains:
-            lacking = defaultdict(list)
-            for heads in gains:
-                lacking[min(heads - done)].append(heads)
-
-            def worth(move: frozenset[Node], done: Any = done, lacking: Any = lacking) -> float:
-                after, new = done | move, move - done
-                return sum(gains[h] for n in new for h in lacking.get(n, ()) if h <= after) / len(new)
-
-            moves.append(max(gains, key=worth))
-            done |= moves[-1]
-            gains = defaultdict(float, {h: gain for h, gain in gains.items() if not h <= done})
+        moves, done = [], Heads()
+        while left := {heads - done for heads in gains if not heads <= done}:
+            best = _best(sorted(left, key=sorted), gains, done)
+            moves.append(best)
+            done |= best
         return moves
 
     def _outputs(self, on: Collection[Source], visit: Any = None) -> Iterable[list[Any]]:
@@ -201,6 +211,20 @@ class Analysis:
                 "the quantized model differs from the reference by more than quantization, or draws"
                 " random numbers. Call eval() on both, and use compare() to find a difference"
             )
+
+
+def _best(moves: list[Heads], gains: Mapping[Heads, float], done: Heads) -> Heads:
+    """The move that gains most for each head that it adds."""
+    waiting = defaultdict(list)
+    for heads, gain in gains.items():
+        if lacking := heads - done:
+            waiting[min(lacking)].append((lacking, gain))
+
+    def worth(move: Heads) -> float:
+        found = (pair for head in move for pair in waiting.get(head, ()))
+        return sum(gain for lacking, gain in found if lacking <= move) / len(move)
+
+    return max(moves, key=worth)
 
 
 def _noise(got: list[Any], want: list[Any]) -> float:

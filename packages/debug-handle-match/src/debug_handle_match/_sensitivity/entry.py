@@ -7,6 +7,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from .. import _files
 from .._errors import InputError, blaming
 from .._graph.export import exported
 from .._graph.model import Model, inputs
@@ -39,6 +40,7 @@ def sensitivity(
     Raises:
         InputError: An argument is wrong, or the two are not the same model.
     """
+    reference, quantized = _files.model(reference), _files.model(quantized)
     for role, model in (("reference", reference), ("quantized model", quantized)):
         if not isinstance(model, ExportedProgram | torch.nn.Module):
             kind = type(model).__name__
@@ -50,9 +52,13 @@ def sensitivity(
         )
     if not (metric is None or callable(metric)):
         raise InputError(f"metric must be a function of two outputs, not {type(metric).__name__}")
-    if torch.is_tensor(batches) or isinstance(batches, Mapping) or not isinstance(batches, Iterable):
+    if (
+        torch.is_tensor(batches)
+        or isinstance(batches, Mapping | str)
+        or not isinstance(batches, Iterable)
+    ):
         raise InputError("batches must be a list of batches. For one, pass [batch]")
-    if not (calls := [inputs(None, batch, {}) for batch in batches]):
+    if not (calls := [inputs(reference, batch, {}) for batch in batches]):
         raise InputError("there are no batches")
     labels = None if targets is None else list(targets)
     if labels is not None and (metric is None or len(labels) != len(calls)):

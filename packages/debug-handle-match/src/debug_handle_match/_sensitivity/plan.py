@@ -9,33 +9,9 @@ from torch import nn
 from torch.fx import Node
 
 from .._errors import InputError
+from .._report import html
+from .._report.findings import KINDS, Layer
 from .._report.text import aligned
-from .._source import Place
-
-
-@dataclass(frozen=True)
-class Layer:
-    """One op with its weights, and the quantizer of its output."""
-
-    #: The name of the op's node in the reference, and its operator.
-    name: str
-    op: str
-    place: Place
-    #: The reference's nodes to leave in float, to undo this layer's loss. An activation is in float
-    #: only if the ops on both sides of it are, so these may include the next layers.
-    nodes: tuple[str, ...]
-    #: The paths of the modules that hold those nodes' weights.
-    modules: tuple[str, ...]
-    #: The SQNR of the model's output in dB, if only this layer is quantized.
-    sqnr: float
-    #: Whether `sqnr` comes from such a run, and not from the gradient.
-    is_measured: bool
-    #: The user's metric in that run.
-    metric: float | None
-    #: The shares of its cost: from its weights, and from rounding and clipping its activations.
-    weights: float
-    rounding: float
-    clipping: float
 
 
 @dataclass(frozen=True)
@@ -86,20 +62,21 @@ class Plan:
     def table(self, limit: int | None = 10) -> str:
         """The `limit` layers that cost most. `~` marks an estimate."""
         has_metric = self.metric is not None
-        rows = [("layer", *["metric"] * has_metric, "alone, dB", *_KINDS, "source")]
+        rows = [("layer", *["metric"] * has_metric, "alone, dB", *KINDS, "source")]
         for layer in self.ranked[:limit]:
             metric = [f"{layer.metric:.4g}"] if has_metric else []
             sqnr = f"{'' if layer.is_measured else '~'}{layer.sqnr:.1f}"
-            shares = (f"{getattr(layer, kind):.0%}" for kind in _KINDS)
+            shares = (f"{getattr(layer, kind):.0%}" for kind in KINDS)
             rows.append((layer.name, *metric, sqnr, *shares, str(layer.place)))
         more = [f"and {rest} more"] if (rest := len(self.ranked) + 1 - len(rows)) else []
         sides = "<" + ">" * (len(rows[0]) - 2) + "<"
         return "\n".join([self.headline(), "", *aligned(rows, sides), *more])
 
+    def to_html(self) -> str:
+        """A page that needs no other file, with a plot of what each layer costs."""
+        return html.render_layers(self.headline(), self.ranked)
+
     def __str__(self) -> str:
         return self.table()
 
     __repr__ = __str__
-
-
-_KINDS = ("weights", "rounding", "clipping")

@@ -12,7 +12,6 @@ from .._graph.model import Model
 from .layers import Source
 from .sources import Quantizer, Weights, call
 
-KINDS = ("weights", "rounding", "clipping")
 Errors = dict[str, torch.Tensor]
 #: Is given a source, the float value, and the errors that the source would add, by kind.
 Visit = Callable[[Source, torch.Tensor, Errors], torch.Tensor]
@@ -23,7 +22,10 @@ class Simulation:
         self.model = model
         self._weights = {s.nodes[-1]: s for s in sources if isinstance(s, Weights)}
         self._quantizers = {
-            (s.value, reader): s for s in sources if isinstance(s, Quantizer) for reader in s.readers
+            (s.value, reader): s
+            for s in sources
+            if isinstance(s, Quantizer)
+            for reader in s.readers
         }
         self._reads = {node: node.all_input_nodes for node in model.graph.nodes}
         for node, source in self._weights.items():

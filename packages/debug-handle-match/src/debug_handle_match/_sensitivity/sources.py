@@ -29,7 +29,11 @@ class Quantized:
             self.constants = {node: model.values[node] for node in named}
         else:
             self.inputs, module = self.graph.find_nodes(op="placeholder"), model
-            self.outputs, named, self.constants = leaves(list(self.graph.output_node().args)), {}, {}
+            self.outputs, named, self.constants = (
+                leaves(list(self.graph.output_node().args)),
+                {},
+                {},
+            )
         for node in self.graph.find_nodes(op="get_attr", sort=False):
             named[node] = str(node.target)
             self.constants[node] = ops.attribute(module, node)
@@ -93,7 +97,9 @@ class Quantizer:
 
     @property
     def is_static(self) -> bool:
-        return all(ops.name(n).startswith(("quantize", "dequantize", "fake")) for n in self.apply.nodes)
+        return all(
+            ops.name(n).startswith(("quantize", "dequantize", "fake")) for n in self.apply.nodes
+        )
 
     def clipped(self, x: torch.Tensor) -> torch.Tensor:
         """`x` itself if all of it is in range. A range that is chosen at run time fits it."""
@@ -153,7 +159,9 @@ def find(reference: Model, candidate: Quantized) -> tuple[list[Quantizer], list[
         for value, through in inputs:
             if through:
                 through.readers += [n for n in nodes if value in n.all_input_nodes]
-        weights = {n: reference.values[n] for n in reads if n in reference.specs and n not in paired}
+        weights = {
+            n: reference.values[n] for n in reads if n in reference.specs and n not in paired
+        }
         if any(map(ops.is_quantized, apply.nodes)) or not _same(weights, apply.constants):
             changed.append(Weights(nodes, apply, inputs))
             changed[-1].alone = _with_float_inputs(changed[-1], weights, reference, candidate)

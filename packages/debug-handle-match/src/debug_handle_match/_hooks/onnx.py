@@ -1,0 +1,85 @@
+"""Export a program to ONNX, and run that or a file with ONNX Runtime."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import onnx_ir
+import onnxruntime
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+from torch.onnx._internal.exporter._onnx_program import _from_ort_value, _to_ort_value
+
+from .._errors import InputError, blaming
+from .programs import Noted, leaves, rebuild
+
+WRITTEN_INPUTS_COME_FIRST = False
+_QUANTIZED = ("Quantize", "Dequantize", "DynamicQuantize", "QLinear", "QGemm", "QAttention")
+_PACKED = ("Integer", "NBits", "Bnb4", "Quantized")
+
+
+def run(program: ExportedProgram, inputs: list[Any], settings: dict[str, Any]) -> Sequence[Any]:
+    signature = program.graph_signature
+    taken = [spec for spec in signature.input_specs if spec.kind == InputKind.USER_INPUT]
+    given = [spec for spec in signature.output_specs if spec.kind == OutputKind.USER_OUTPUT]
+    constants = {at: spec.arg.value for at, spec in enumerate(given) if _is_constant(spec)}  # type: ignore[union-attr]
+    if constants:
+        end = program.graph.output_node()
+        pairs = zip(leaves(end.args[0]), signature.output_specs, strict=True)
+        kept, specs = zip(*(pair for pair in pairs if not _is_constant(pair[1])), strict=True)
+        end.args = (kept,)
+        signature = dataclasses.replace(signature, output_specs=list(specs))
+        program = rebuild(program, program.graph_module, signature, {}, inputs)
+    exported = torch.onnx.export(program, **{"verbose": False, **settings})
+    assert exported is not None
+    variables = (x for x, spec in zip(inputs, taken, strict=True) if not _is_constant(spec))
+    try:
+        results = iter(exported(*variables))
+    finally:
+        exported.release()
+    outputs = Noted(constants[at] if at in constants else next(results) for at in range(len(given)))
+    if any(value is not None for value in constants.values()):
+        outputs.notes = ["A stock export to ONNX fails on an output that is a constant."]
+    return outputs
+
+
+@functools.cache
+def warm_up() -> None:
+    """Load the exporter's library of ops, or else every forked child would."""
+    torch.onnx.export(torch.nn.ReLU().eval(), (torch.ones(1),), verbose=False)
+
+
+def _is_constant(spec: Any) -> bool:
+    return isinstance(spec.arg, ConstantArgument)
+
+
+def run_file(path: str | os.PathLike[str], inputs: dict[str, Any]) -> list[Any]:
+    """The inputs go by name if the file has the reference's names, and else in order."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # The exception says the same.
+    with blaming(f"{path} can't be loaded"):
+        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    names = [wanted.name for wanted in session.get_inputs()]
+    if not inputs.keys() >= set(names):
+        tensors = [x for x in inputs.values() if torch.is_tensor(x)]
+        if len(tensors) != len(names):
+            raise InputError(f"{path} takes {names}, and the reference takes {list(inputs)}")
+        inputs = dict(zip(names, tensors, strict=True))
+    with blaming(f"{path} fails on these inputs"):
+        feed = {name: _to_ort_value(_dense(inputs[name])) for name in names}
+        return [_from_ort_value(x).clone() for x in session.run_with_ort_values(None, feed)]
+
+
+def _dense(x: Any) -> Any:
+    return x.contiguous() if torch.is_tensor(x) else x
+
+
+def is_quantized(path: str | os.PathLike[str]) -> bool:
+    with blaming(f"{path} can't be loaded"):
+        nodes: Iterator[Any] = onnx_ir.load(path).graph.all_nodes()
+    return any(
+        n.op_type.startswith(_QUANTIZED) or any(p in n.op_type for p in _PACKED) for n in nodes
+    )

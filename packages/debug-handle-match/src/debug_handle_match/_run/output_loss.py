@@ -1,0 +1,59 @@
+"""Every layer of a quantized model may be within `min_sqnr`, and its output far from it."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping
+
+from torch.fx import Node
+
+from .._errors import InputError
+from .._judge.distance import decibels
+from .._judge.judge import Verdict
+from .._report.report import Report
+from .._sensitivity.analysis import Analysis
+from .._sensitivity.plan import Plan
+from .._sensitivity.sources import Quantized
+from .exported import Exported
+from .probe import Probe
+
+
+def with_costliest_layer(probe: Probe, verdicts: Mapping[Node, Verdict], report: Report) -> Report:
+    quantized, least = probe.judge.quantized, probe.judge.limits.min_sqnr
+    ends = [*probe.outputs, *probe.state]
+    floats = [
+        n
+        for n in ends
+        if n in verdicts and getattr(probe.judge.declared.get(n), "is_floating_point", False)
+    ]
+    sqnr = min((decibels(verdicts[node].error) for node in floats), default=least)
+    has_bug = any(verdict.wrong and node not in quantized for node, verdict in verdicts.items())
+    if not quantized or sqnr >= least or has_bug:
+        return report
+    rows, plan = list(report.rows), _plan(probe)
+    problem = f"the output has an SQNR of {sqnr:.1f} dB, under {least:g}"
+    # If the same model does far better in eager, the backend is the cause, and its rows tell where.
+    if plan is None or plan.sqnr > max(sqnr + 6, least):
+        names = {node.name for node in quantized}
+        own = [at for at, row in enumerate(rows) if names.intersection(row.nodes)]
+        worst = max(own, key=lambda at: rows[at].own_error)
+        detail = f"{problem}, and of all layers this has the lowest of its own"
+        rows[worst] = dataclasses.replace(rows[worst], culprit=True, detail=detail)
+        return dataclasses.replace(report, rows=tuple(rows))
+    row_of = {name: at for at, row in reversed(list(enumerate(rows))) for name in row.nodes}
+    layers = [layer for layer in plan.ranked if layer.name in row_of]
+    detail = (
+        f"{problem}, and this layer costs it most: {layers[0].sqnr:.1f} dB by itself, mainly from"
+        f" {layers[0].cause}. To undo that, leave in float: {', '.join(layers[0].nodes)}"
+    )
+    worst = row_of[layers[0].name]
+    rows[worst] = dataclasses.replace(rows[worst], culprit=True, detail=detail)
+    return dataclasses.replace(report, rows=tuple(rows), layers=tuple(layers))
+
+
+def _plan(probe: Probe) -> Plan | None:
+    reference, candidate = probe.reference, probe.candidate
+    if isinstance(candidate, Exported):
+        inputs = [reference.values[node] for node in reference.inputs]
+        with contextlib.suppress(InputError):
+            return Analysis(reference, Quantized(candidate.model), [inputs]).plan()
+    return None
