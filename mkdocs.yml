@@ -11,6 +11,7 @@ nav:
       - fx-meta-propagate.md
       - debug-handle-match.md
       - debug-handle-match-compile.md
+      - quantization.md
       - assert-suite.md
   - api.md
   - limits.md

@@ -3,8 +3,8 @@
 python benchmarks/checked_compile_time.py [rounds]        needs transformers and timm
 
 Each step runs in a new process with empty caches, side by side with the one that it is compared to.
-The models are those of `checked_cost.py`, at their size for the CPU. The kernels that a block runs in
-eager code are the same for every model, so they are compiled first, and timed apart.
+The models are those of `checked_cost.py`, at their size for the CPU. The kernels that a block
+runs in eager code are the same for every model, so they are compiled first, and timed apart.
 """
 
 import multiprocessing

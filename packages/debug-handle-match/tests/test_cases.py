@@ -301,7 +301,7 @@ case("no_grad_block", no_grad_block, linears(2))
 case("autocast_block", autocast_block, linears(2), never=ET)
 case("cond", branch, linears(1), on="executorch")
 case("scalar_from_data", lambda m, x: x * (x > 0).sum().item(), never=ET)
-case("shape_from_data", lambda m, x: x[x > 0].exp().sum(), never=ET)
+case("shape_from_data", lambda m, x: x[x > 0].exp().sum(), on="onnxruntime", never=ET)
 case(
     "copies",
     lambda m, x: m[1](m[0](x).t().contiguous().t().clone()).relu_(),
@@ -312,7 +312,7 @@ case("wide_convolutions", in_turn, wide_block, lambda: (randn(4, 64, 16, 16),))
 case("random_fill", lambda m, x: torch.empty_like(x).normal_() * x, never=ET)
 case("nested_blocks", torch.no_grad()(nested_blocks), linears(2), never=ET)
 case("empty_tensor", lambda m, x: torch.cat([x[:0].sin(), x]))
-case("complex", lambda m, x: torch.fft.rfft(x).abs(), never=ET)
+case("complex", lambda m, x: torch.fft.rfft(x).abs(), on="onnxruntime", never=ET)
 case(
     "dynamic_batch",
     lambda m, x: m[0](x).view(x.shape[0] * 2, 4).relu(),
@@ -585,11 +585,17 @@ case(
 )
 
 
+def _beyond_onnx(name, backend):
+    """ONNX has no state, and its CPU kernels no bfloat16."""
+    words = ("bfloat16", "buffer", "mutated", "autocast", "nested_blocks", "in_half")
+    return backend == "onnxruntime" and any(word in name for word in words)
+
+
 def runs():
     for name, c in CASES.items():
         for backend in ("eager", "inductor", "aot_inductor", "onnxruntime", *ET.split()):
             chosen = backend == "eager" or backend in c.on.split() or os.environ.get("ALL_BACKENDS")
-            if chosen and backend not in c.never.split():
+            if chosen and backend not in c.never.split() and not _beyond_onnx(name, backend):
                 marks = [pytest.mark.executorch] * (backend in (*ET.split(), "onnxruntime"))
                 yield pytest.param(c, backend, "cpu", id=f"{name}-{backend}", marks=marks)
         if torch.cuda.is_available() and "inductor" not in c.never:

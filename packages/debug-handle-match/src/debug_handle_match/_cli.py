@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings(action="ignore"):
             _check_destinations(options)
-            report = options.run(options)
+            report = options.command(options)
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         with contextlib.suppress(BrokenPipeError):  # The reader, such as `head`, has had enough.
             print(report.table(None if options.all else 10), flush=True)
@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, run: Any, summary: str) -> Any:
         sub = commands.add_parser(name, help=summary, description=summary, epilog=_EXITS)
-        sub.set_defaults(run=run)
+        sub.set_defaults(command=run)
         return sub.add_argument
 
     lower = command("compare", _compare, "run a saved program on a backend, and check each op")
@@ -91,6 +91,12 @@ def _parser() -> argparse.ArgumentParser:
     dump("etdump", type=Path, help="the ETDump that the run wrote")
     dump("debug_buffer", type=Path, nargs="?", help="the debug buffer, which holds its tensors")
     dump("--method", default="forward", help="the method that was run (default: forward)")
+    dump(
+        "--run",
+        type=int,
+        metavar="N",
+        help="which run of the method, from 0 (default: the first with these inputs)",
+    )
     dump(
         "--no-check-origin",
         action="store_true",
@@ -139,6 +145,7 @@ def _dump(options: argparse.Namespace) -> Report:
         options.debug_buffer,
         args=options.inputs and _files.inputs(options.inputs),
         method=options.method,
+        run=options.run,
         rtol=options.rtol,
         atol=options.atol,
         check_origin=not options.no_check_origin,

@@ -9,6 +9,7 @@ from typing import Any
 import onnx_ir
 import onnxruntime
 import torch
+from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.onnx._internal.exporter._onnx_program import _from_ort_value, _to_ort_value
@@ -25,7 +26,7 @@ def run(program: ExportedProgram, inputs: list[Any], settings: dict[str, Any]) -
     signature = program.graph_signature
     taken = [spec for spec in signature.input_specs if spec.kind == InputKind.USER_INPUT]
     given = [spec for spec in signature.output_specs if spec.kind == OutputKind.USER_OUTPUT]
-    constants = {at: spec.arg.value for at, spec in enumerate(given) if _is_constant(spec)}  # type: ignore[union-attr]
+    constants = {at: spec.arg.value for at, spec in enumerate(given) if _is_constant(spec)}
     if constants:
         end = program.graph.output_node()
         pairs = zip(leaves(end.args[0]), signature.output_specs, strict=True)
@@ -33,11 +34,16 @@ def run(program: ExportedProgram, inputs: list[Any], settings: dict[str, Any]) -
         end.args = (kept,)
         signature = dataclasses.replace(signature, output_specs=list(specs))
         program = rebuild(program, program.graph_module, signature, {}, inputs)
+    _forget_pending_sizes(program)
     exported = torch.onnx.export(program, **{"verbose": False, **settings})
+    _forget_pending_sizes(program)
     assert exported is not None
+    traced = [getattr(end, "meta", {}).get("val") for end in program.graph.output_node().args[0]]
     variables = (x for x, spec in zip(inputs, taken, strict=True) if not _is_constant(spec))
     try:
-        results = iter(exported(*variables))
+        results = map(
+            _as_traced, exported(*variables), traced[len(traced) - len(given) + len(constants) :]
+        )
     finally:
         exported.release()
     outputs = Noted(constants[at] if at in constants else next(results) for at in range(len(given)))
@@ -50,6 +56,20 @@ def run(program: ExportedProgram, inputs: list[Any], settings: dict[str, Any]) -
 def warm_up() -> None:
     """Load the exporter's library of ops, or else every forked child would."""
     torch.onnx.export(torch.nn.ReLU().eval(), (torch.ones(1),), verbose=False)
+
+
+def _forget_pending_sizes(program: ExportedProgram) -> None:
+    """The exporter leaves a size that depends on data unclaimed, which fails the next lowering."""
+    mode = detect_fake_mode([node.meta.get("val") for node in program.graph.nodes])
+    if mode and mode.shape_env:
+        mode.shape_env.pending_fresh_unbacked_symbols.clear()
+
+
+def _as_traced(value: torch.Tensor, traced: Any) -> torch.Tensor:
+    """ONNX holds a complex number as a pair of reals."""
+    return (
+        torch.view_as_complex(value) if torch.is_tensor(traced) and traced.is_complex() else value
+    )
 
 
 def _is_constant(spec: Any) -> bool:

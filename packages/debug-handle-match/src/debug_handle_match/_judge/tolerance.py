@@ -32,6 +32,8 @@ NEAR_ONE = {
     "log_softmax", "logit", "logsumexp", "mish", "selu", "sigmoid", "silu", "sin", "sinh",
     "softplus", "tanh",
 }
+#: Of those, the ones that multiply that error by their input.
+_GATED = {"gelu", "mish", "silu"}
 #: Ops that jump, although their results are floats.
 _STEPS = {"ceil", "floor", "floor_divide", "fmod", "frac", "remainder", "round", "sign", "trunc"}
 #: For a product of matrices, the argument whose last dimension is summed over.
@@ -99,6 +101,8 @@ class Tolerance:
         rtol = 2 * (self.storage + max(map(self.arithmetic, self.nodes)))
         near_one = any(ops.name(node) in NEAR_ONE for node in self.nodes)
         atol = self._tiny + near_one * (8 * self._working + self._narrow / 2)
+        if size.numel() and any(ops.name(node) in _GATED for node in self.nodes):
+            atol += self._working * max(size.max().item(), 32)  # A negative input leaves no trace.
         last = self.nodes[-1]
         if ops.dequantizes(last) and isinstance(step := last.args[1], float):
             atol += step  # Integer kernels round a borderline value either way.

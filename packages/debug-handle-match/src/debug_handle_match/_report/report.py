@@ -32,10 +32,10 @@ class Report:
     float64_errors: tuple[float, float] | None = None
     #: What the verdict leaves out, in sentences.
     unchecked: tuple[str, ...] = ()
-    #: If quantization has ruined the output, its layers, from the one that costs most.
-    layers: tuple[Layer, ...] = ()
     #: What `reproduce` writes, or the reason why it can't.
     script: Script | str | None = field(default=None, compare=False)
+    #: If quantization has ruined the output, its layers, from the one that costs most.
+    layers: tuple[Layer, ...] = ()
 
     @property
     def culprits(self) -> list[Row]:

@@ -22,6 +22,7 @@ from .._judge.distance import distance
 from .._judge.judge import Verdict
 from .._judge.replay import survey
 from .._judge.tolerance import Limits
+from .._report.findings import Row
 from .._report.report import Report
 from .._report.rows import report
 from . import failure, writes
@@ -75,7 +76,8 @@ class Lowering:
         return self._located(probe, theirs, found) if isinstance(theirs, Shipped) else found
 
     def _with_lost_writes(self, probe: Probe, found: Report) -> Report:
-        theirs, lost = probe.candidate, []
+        theirs = probe.candidate
+        lost: list[Row] = []
         model = theirs.model if isinstance(theirs, Exported) else probe.reference
         if model is not probe.reference and not found.culprits:
             is_quantized = bool(probe.judge.quantized)

@@ -45,6 +45,10 @@ def with_costliest_layer(probe: Probe, verdicts: Mapping[Node, Verdict], report:
         f"{problem}, and this layer costs it most: {layers[0].sqnr:.1f} dB by itself, mainly from"
         f" {layers[0].cause}. To undo that, leave in float: {', '.join(layers[0].nodes)}"
     )
+    # A layer that is coarse by itself and costs the output little would only distract.
+    for layer in layers:
+        if layer.sqnr >= least:
+            rows[row_of[layer.name]] = dataclasses.replace(rows[row_of[layer.name]], culprit=False)
     worst = row_of[layers[0].name]
     rows[worst] = dataclasses.replace(rows[worst], culprit=True, detail=detail)
     return dataclasses.replace(report, rows=tuple(rows), layers=tuple(layers))

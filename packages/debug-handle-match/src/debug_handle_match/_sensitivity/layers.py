@@ -33,7 +33,8 @@ class Layers:
 
 
 def group(quantizers: list[Quantizer], weights: list[Weights]) -> Layers:
-    layers, heads = Layers(), {}
+    layers = Layers()
+    heads: dict[Node, Node] = {}
     for source in weights:
         head = next((n for n in source.nodes if _reads_weight(n)), source.nodes[0])
         heads |= dict.fromkeys(source.nodes, head)

@@ -57,7 +57,7 @@ class Simulation:
             reader = lambda value, node=node: read(node, value)  # noqa: E731
             source = self._weights.get(node)
             if node.op == "output":
-                return model.returned(map_arg(node.args[0], reader))  # type: ignore[arg-type]
+                return model.returned(map_arg(node.args[0], reader))
             if node.op == "get_attr":
                 values[node] = ops.attribute(model.module, node)
             elif node.op == "placeholder":

@@ -51,7 +51,7 @@ class Quantized:
             for read in node.all_input_nodes:
                 if last_reader[read] is node:
                     del values[read]
-        return list(map_arg(self.outputs, values.__getitem__))  # type: ignore[arg-type]
+        return list(map_arg(self.outputs, values.__getitem__))
 
     def function(self, end: Node, known: Container[Node]) -> "Excerpt":
         inside, reads, todo = {end}, set(), [end]
@@ -122,7 +122,7 @@ class Weights:
     nodes: list[Node]
     apply: Excerpt
     #: For each of its inputs, the reference's node and the quantizer that it passes through.
-    inputs: list[tuple[Node, Quantizer | None]]
+    inputs: Sequence[tuple[Node, Quantizer | None]]
     #: If the candidate's ops quantize their input themselves, the same without that.
     alone: Callable[..., Any] | None = None
 
@@ -188,7 +188,8 @@ def _counterparts(
     reference: Model, candidate: Quantized, origins: Mapping[Node, Node]
 ) -> dict[Node, Node]:
     """The reference's node for each of the candidate's, seen through its quantizers."""
-    plain, twins = Graph(), {}
+    plain = Graph()
+    twins: dict[Node, Node] = {}
     for node in candidate.graph.nodes:
         if node in origins:
             twins[node] = twins[origins[node]]
