@@ -1,13 +1,13 @@
 """Follow `from_node` back from a rewritten graph to the reference."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from itertools import zip_longest
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from .._source import place
+from .._source import is_library, place
+from . import ops
 
 
 def graphs(module: GraphModule) -> dict[str, GraphModule]:
@@ -59,17 +59,87 @@ def ancestors(reference: GraphModule, rewritten: GraphModule) -> dict[Node, list
     return found
 
 
+def why_unrelated(
+    reference: GraphModule, rewritten: GraphModule, descent: Mapping[Node, list[Node]]
+) -> str | None:
+    """What shows that `rewritten` was traced from another model, if anything does.
+
+    Names can't tell, since every model has a `linear`. An op that a pass has added says nothing
+    either. But one that was traced from a model has its line, which the reference must know.
+    """
+    weights = _weights(reference)
+    for name, theirs in _weights(rewritten).items():
+        ours = weights.get(name, theirs)
+        if ours.dtype == theirs.dtype and ours.numel() != theirs.numel():
+            return f"its weight {name} has the shape {list(theirs.shape)}, not {list(ours.shape)}"
+    known = defaultdict(set)
+    for node in _traced(reference):
+        known[_line(node)] |= {ops.name(ops.producer(node)), _function(node)}
+
+    def is_foreign(node: Node) -> bool:
+        kinds = known.get(_line(node))
+        if kinds is None:
+            return True
+        return bool(_function(node)) and kinds.isdisjoint({ops.name(node), _function(node)})
+
+    traced = list(_traced(rewritten))
+    foreign = [node for node in traced if node not in descent and is_foreign(node)]
+    if known and len(foreign) > len(traced) / 10:  # A pass may bring a few that it has traced.
+        return (
+            f"{len(foreign)} of its {len(traced)} ops are not the reference's, such as"
+            f" {foreign[0].name} at {place(foreign[0])}"
+        )
+    return None
+
+
+def descends(rewritten: GraphModule, reference: GraphModule) -> bool:
+    """Whether it was made from this very graph, rather than from a copy or another export."""
+    chains = (_chain(node.meta.get("from_node")) for node in rewritten.graph.nodes)
+    return any(source.graph_id == id(reference.graph) for chain in chains for source in chain)
+
+
+def _traced(module: GraphModule) -> Iterator[Node]:
+    """The ops that have a line of source, less those of quantization."""
+    for sub in graphs(module).values():
+        for node in sub.graph.nodes:
+            if node.op == "call_function" and ops.is_tensor(node) and place(node).code:
+                if not ops.is_quantized(ops.producer(node)):
+                    yield node
+
+
+def _line(node: Node) -> tuple[str, str]:
+    """Which of torch's own lines is recorded depends on how the model was exported."""
+    where = place(node)
+    return where.module, "" if is_library(where.filename) else where.code
+
+
+def _function(node: Node) -> str:
+    """The function that the model called for this op. A graph's own call of an op is none."""
+    kind, _, name = str(node.meta.get("torch_fn", [""])[-1]).partition(".")
+    return "" if "OpOverload" in kind else name
+
+
+def _weights(module: GraphModule) -> dict[str, Any]:
+    """The traced value of each parameter, whether it is an input or an attribute of the graph."""
+    return {
+        node.name.removeprefix("p_").lstrip("_"): node.meta["val"]
+        for node in module.graph.nodes
+        if node.op == "get_attr" or (node.op == "placeholder" and node.name.startswith("p_"))
+        if ops.is_tensor(node) and all(isinstance(n, int) for n in node.meta["val"].shape)
+    }
+
+
 def _same_history(first: Any, second: Any) -> bool:
-    return all(a == b for a, b in zip_longest(_history(first), _history(second)))
+    ours, theirs = ([(s.name, s.target) for s in _chain(sources)] for sources in (first, second))
+    return ours == theirs
 
 
-def _history(sources: Any) -> Iterator[tuple[str, str]]:
+def _chain(sources: Any) -> Iterator[Any]:
     while sources:
-        yield sources[0].name, sources[0].target
+        yield sources[0]
         sources = sources[0].from_node
 
 
 def _same_line(node: Node, heir: Node) -> bool:
     """False if the two were written differently, as in two versions of a model's source."""
-    ours, theirs = place(node).code, place(heir).code
-    return ours == theirs or not (ours and theirs)
+    return _line(node)[1] == _line(heir)[1] or not (place(node).code and place(heir).code)
