@@ -1,7 +1,9 @@
 """Dumps that ExecuTorch's own runtime writes."""
 
 import copy
+import functools
 import random
+import types
 import warnings
 
 import pytest
@@ -10,6 +12,7 @@ from debug_handle_match import InputError, compare_dump
 from debug_handle_match._cli import main
 from torch import nn
 from torch.export import Dim, export
+from torch.utils._pytree import tree_leaves as leaves
 
 pytestmark = pytest.mark.executorch
 X = torch.randn(2, 3, 8, generator=torch.Generator().manual_seed(1))
@@ -27,41 +30,50 @@ class Model(nn.Module):
         return left * right, *y.max(1)
 
 
+def lower(programs, delegate, passes=None, config=None):
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+
+    partitioners = [XnnpackPartitioner()] * delegate
+    edge = to_edge_transform_and_lower(programs, passes, partitioners, generate_etrecord=True)
+    return edge.to_executorch(config)
+
+
+def execute(program, stem, *runs):
+    """Make the runs, each a method's name and its inputs. Returns the ETDump and debug buffer."""
+    from executorch.runtime import Runtime
+
+    paths = [stem.with_suffix(suffix) for suffix in (".etdp", ".bin")]
+    loaded = Runtime.get().load_program(program.buffer, enable_etdump=True, debug_buffer_size=10**6)
+    load = functools.cache(loaded.load_method)
+    for method, *args in runs:
+        load(method).execute([x.clone() for x in args])
+    loaded.write_etdump_result_to_file(*map(str, paths))
+    return paths
+
+
+def dumped(folder, program, *runs):
+    program.get_etrecord().save(folder / "record")
+    return folder / "record", *execute(program, folder / "dump", *runs)
+
+
 class Lowered:
     """A record of `model`, and dumps of runs of it, or of `actual` in its place."""
 
     def __init__(self, folder, model, x, delegate, actual=None, passes=None, **options):
-        from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-        from executorch.exir import to_edge_transform_and_lower
-
-        def lower(module):
-            return to_edge_transform_and_lower(
-                export(module, (x,), **options),
-                passes,
-                [XnnpackPartitioner()] * delegate,
-                generate_etrecord=True,
-            ).to_executorch()
-
-        self.program = lower(model)
+        self.program = lower(export(model, (x,), **options), delegate, passes)
         self.folder, self.record, self.runs = folder, folder / "etrecord.bin", 0
         record = self.program.get_etrecord()
         record.update_representative_inputs((x,))
         record.save(self.record)
         if actual:
-            self.program = lower(actual)
+            self.program = lower(export(actual, (x,), **options), delegate, passes)
         self.files = self.run(x)
 
-    def run(self, x):
-        from executorch.runtime import Runtime
-
+    def run(self, *inputs):
         self.runs += 1
-        paths = [self.folder / f"{self.runs}.{kind}" for kind in ("etdp", "bin")]
-        loaded = Runtime.get().load_program(
-            self.program.buffer, enable_etdump=True, debug_buffer_size=100_000
-        )
-        loaded.load_method("forward").execute((x,))
-        loaded.write_etdump_result_to_file(*map(str, paths))
-        return self.record, *paths
+        runs = (("forward", x) for x in inputs)
+        return self.record, *execute(self.program, self.folder / str(self.runs), *runs)
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["portable", "xnnpack"])
@@ -119,6 +131,8 @@ def test_a_dynamic_batch(tmp_path):
     x = torch.randn(5, 3, 8)
     report = compare_dump(*lowered.run(x), args=(x,))
     assert len(report.rows) >= 9 and not report.culprits, report
+    report = compare_dump(*lowered.run(X, x, X[:1]), args=(x,))
+    assert "run 1 of" in report.notes[0] and not report.culprits, report
 
 
 def test_a_record_without_the_exported_program_uses_the_edge_graph(lowered, tmp_path):
@@ -198,7 +212,7 @@ def test_missing_and_truncated_files_are_named(lowered, tmp_path):
         ((record, cut(dump, 500), buffer), "is truncated: it has 500"),
         ((record, buffer, dump), "not an ETDump"),
         ((cut(record, 500), dump, buffer), "ETRecord .* can't be read"),
-        ((record, dump, record), "from another model"),
+        ((record, dump, record), "debug buffer is not this ETDump's"),
     ]:
         with pytest.raises(InputError, match=message):
             compare_dump(*files)
@@ -219,3 +233,175 @@ def test_a_corrupt_dump_gives_an_error_or_a_report_and_nothing_else(lowered, tmp
         except InputError as error:
             messages.append(str(error))
     assert sum("corrupt" in message for message in messages) > 10
+
+
+def quantized(model, x, dynamic):
+    import executorch.kernels.quantized  # noqa: F401
+    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as q
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    config = q.get_symmetric_quantization_config(is_per_channel=True, is_dynamic=dynamic)
+    prepared = prepare_pt2e(export(model, (x,)).module(), q.XNNPACKQuantizer().set_global(config))
+    prepared(x)
+    return export(convert_pt2e(prepared), (x,))
+
+
+@pytest.mark.parametrize("delegate", [False, True], ids=["portable", "xnnpack"])
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_int8_is_blamed_only_for_a_fault(tmp_path, net, dynamic, delegate):
+    """XNNPACK has no `erf`, so one delegate returns both int8 and float values."""
+
+    def f(m, x):
+        hidden = m[0](x).relu()
+        return m[2]((m[1](hidden).erf() + hidden).erf())
+
+    inputs = torch.randn(8, 2, 5, 32)
+    program = quantized(net(f, *(nn.Linear(32, 32) for _ in range(3))), inputs[0], dynamic)
+    files = dumped(tmp_path, lower(program, delegate), *(("forward", x) for x in inputs))
+    for x in inputs:
+        report = compare_dump(*files, args=(x,))
+        assert len(report.rows) >= 6 and not report.culprits and not report.unmatched, report
+
+    program.state_dict["_frozen_param1"][3] //= 2
+    faulty = execute(lower(program, delegate), tmp_path / "faulty", ("forward", inputs[0]))
+    (row,) = compare_dump(files[0], *faulty).culprits
+    assert "dequantize_per_channel_1" in row.nodes
+
+
+def test_int8_layers_in_one_delegate(tmp_path):
+    layers = [layer for _ in range(4) for layer in (nn.Conv2d(8, 8, 3), nn.ReLU())]
+    model, inputs = nn.Sequential(*layers[:-1]).eval(), torch.randn(8, 1, 8, 24, 24)
+    program = quantized(model, inputs[0], dynamic=False)
+    lowered = lower(program, True)
+    files = dumped(tmp_path, lowered, *(("forward", x) for x in inputs))
+    assert not any(compare_dump(*files, args=(x,)).culprits for x in inputs)
+
+    record = lowered.get_etrecord()
+    record.exported_program = export(model, (inputs[0],))  # The float model is no reference.
+    record.save(tmp_path / "float")
+    assert not compare_dump(tmp_path / "float", *files[1:], args=(inputs[0],)).culprits
+
+    # With the inputs in the log, even the grossest fault is not put down to another model.
+    program.state_dict["_frozen_param3"].random_(-127, 127)
+    faulty = execute(lower(program, True), tmp_path / "faulty", ("forward", inputs[0]))
+    assert compare_dump(files[0], *faulty).culprits
+
+
+def test_numbers_among_the_outputs(tmp_path, net):
+    def f(m, x):
+        return 2.5, x.mul_(2).sin(), x.shape[0] * 3, True, x.argmax().item(), 3
+
+    shapes = (({0: Dim("batch", max=9)},),)
+    program = lower(export(net(f), (X.clone(),), dynamic_shapes=shapes), False)
+    report = compare_dump(*dumped(tmp_path, program, ("forward", X)), args=(X,))
+    assert not report.culprits and {("sin",), ("item",)} <= {row.nodes for row in report.rows}
+
+
+def test_none_among_the_outputs(tmp_path, net):
+    """ExecuTorch 1.6 aborts when it logs None, so the dump is of the model without it."""
+    program = lower(export(net(lambda m, x: (x.sin(), x.cos())), (X,)), False)
+    record, *files = dumped(tmp_path, program, ("forward", X))
+    other = lower(export(net(lambda m, x: (x.sin(), None, x.cos())), (X,)), False)
+    other.get_etrecord().save(record)
+    report = compare_dump(record, *files)
+    assert len(report.rows) == 2 and not report.culprits, report
+
+
+@pytest.mark.parametrize("delegate", [False, True])
+def test_each_run_goes_to_its_own_method(tmp_path, net, delegate):
+    """Two of the methods differ only in their weights."""
+    models = {name: net(lambda m, x: m[0](x).relu(), nn.Linear(8, 8)) for name in ("a", "twin")}
+    models["forward"] = net(lambda m, x: m[0](x).erf(), nn.Linear(8, 3))
+    program = lower({name: export(model, (X,)) for name, model in models.items()}, delegate)
+    rng, inputs = random.Random(0), torch.randn(3, *X.shape)
+    runs = rng.sample([(name, x) for name in models for x in inputs], 9)
+    files = dumped(tmp_path, program, *runs)
+    for index, (name, x) in enumerate(runs):
+        number = [other for other, _ in runs[:index]].count(name)
+        report = compare_dump(*files, args=(x,), method=name)
+        assert not report.culprits and f"run {number} of the runs 0 to 2" in report.notes[0]
+    assert compare_dump(*files, args=(x,), method=name, run=-1) == report
+    for run, message in [(0, "from other inputs"), (3, "no run 3"), ("0", "must be an integer")]:
+        with pytest.raises(InputError, match=message):
+            compare_dump(*files, args=(x,), method=name, run=run)
+    with pytest.raises(InputError, match=r"no run of 'forward', only of \['twin'\]"):
+        compare_dump(*dumped(tmp_path, program, ("twin", X)))
+
+
+class Cache(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.key = nn.Linear(4, 4).requires_grad_(False)
+        self.register_buffer("keys", torch.zeros(5, 4))
+
+    def forward(self, x, at):
+        self.keys.index_copy_(0, at, self.key(x))
+        return (x @ self.keys.T).softmax(-1)
+
+
+STEPS = [(X[:1, i, :4].contiguous(), torch.tensor([i])) for i in range(3)]
+
+
+@pytest.mark.parametrize("delegate", [False, True])
+def test_a_later_run_starts_from_the_buffers_that_the_last_one_left(tmp_path, delegate):
+    from executorch.devtools.etdump import serialize
+
+    program = lower(export(Cache(), STEPS[0]), delegate)
+    record, dump, buffer = dumped(tmp_path, program, *(("forward", *args) for args in STEPS))
+    for args in STEPS:
+        report = compare_dump(record, dump, buffer, args=args)
+        assert not report.culprits and max(row.error for row in report.rows) < 1e-5, report
+
+    # A device that restarts its dump after each run leaves no trace of the earlier ones.
+    content = serialize.deserialize_from_etdump_flatcc(dump.read_bytes())
+    del content.run_data[:-1]
+    data = serialize.serialize_to_etdump_flatcc(content)
+    dump.write_bytes(len(data).to_bytes(4, "little") + data)
+    report = compare_dump(record, dump, buffer, args=STEPS[-1])
+    assert not report.culprits and "what b_keys held" in report.unmatched[0].reason
+
+
+def test_a_cache_that_is_lost_between_runs_is_the_culprit(tmp_path):
+    model = Cache()
+    program = lower(export(model, STEPS[0]), False)
+    runs = [("forward", *args) for args in STEPS]
+    record, *_ = dumped(tmp_path, program, *runs)
+    chain = program.executorch_program.execution_plan[0].chains[0]
+    write = chain.instructions[3].instr_args.args
+    write[0] = write[-1] = write[1]  # The copy into the cache now copies its source onto itself.
+    from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
+
+    pte = bytes(serialize_pte_binary(PTEFile(program.executorch_program)))
+    files = execute(types.SimpleNamespace(buffer=pte), tmp_path / "lost", *runs)
+    (row,) = compare_dump(record, *files, args=STEPS[1]).culprits
+    assert row.nodes == ("index_copy_",)
+
+
+@pytest.mark.parametrize("share", [False, True])
+def test_methods_may_share_a_cache(tmp_path, share):
+    from executorch.exir import ExecutorchBackendConfig
+    from executorch.exir.passes import MemoryPlanningPass
+
+    model, first = Cache(), (X[0, :2, :4].contiguous(), torch.tensor([0, 1]))
+    programs = {"prefill": export(model, first), "decode": export(model, STEPS[2])}
+    planning = MemoryPlanningPass(share_mutable_buffers=share)
+    program = lower(programs, False, config=ExecutorchBackendConfig(memory_planning_pass=planning))
+    files = dumped(tmp_path, program, ("prefill", *first), ("decode", *STEPS[2]))
+    report = compare_dump(*files, args=STEPS[2], method="decode")
+    assert len(report.rows) >= 5 and not report.culprits, report
+
+
+def test_the_reader_agrees_with_executorch_s_own(lowered):
+    from debug_handle_match._dump.etdump import read_runs
+    from executorch.devtools.etdump import serialize
+    from executorch.devtools.inspector._inspector_utils import inflate_runtime_output
+
+    _, dump, buffer = lowered.run(X, X + 1)
+    blocks = serialize.deserialize_from_etdump_flatcc(dump.read_bytes()).run_data
+    assert [block.name for block in blocks] == ["Default", "Execute", "Execute"]
+    for run, block in zip(read_runs(dump, buffer), blocks[1:], strict=True):
+        entries = [event.debug_event.debug_entry for event in block.events if event.debug_event]
+        theirs = [inflate_runtime_output(entry, buffer.read_bytes()) for entry in entries]
+        ours = [*(x for values in run.values.values() for x in values), *run.outputs]
+        torch.testing.assert_close(ours, leaves(theirs), rtol=0, atol=0)
+        assert len(run.outputs) == sum(bool(entry.output) for entry in entries) == 3

@@ -18,7 +18,7 @@ File = str | os.PathLike[str]
 _DTYPES = {
     0: torch.uint8, 1: torch.int8, 2: torch.int16, 3: torch.int32, 4: torch.int64,
     5: torch.float16, 6: torch.float32, 7: torch.float64, 11: torch.bool, 15: torch.bfloat16,
-    27: torch.uint16, 28: torch.uint32, 29: torch.uint64,
+    22: torch.bits16, 27: torch.uint16, 28: torch.uint32, 29: torch.uint64,
 }  # fmt: skip
 #: For each type of number, its field in a Value and its encoding.
 _NUMBERS = {
@@ -41,10 +41,14 @@ class Run:
     #: The instructions that ran more than once, in a loop.
     repeated: set[int] = field(default_factory=set)
     outputs: list[Any] = field(default_factory=list)
+    #: False if an instruction failed.
+    finished: bool = True
+    #: How many times the dump shows a method being loaded before this run.
+    loads: int = 0
 
 
-def read_run(etdump: File, debug_buffer: File | None) -> Run:
-    """The first run in the dump that logged any value."""
+def read_runs(etdump: File, debug_buffer: File | None) -> list[Run]:
+    """The runs that logged any value, in order. A dump does not say which method each one ran."""
     data = _map(etdump, "ETDump")
     if data[8:12] != b"ED00":
         raise InputError(f"{etdump} is not an ETDump: it lacks the identifier ED00")
@@ -52,16 +56,20 @@ def read_run(etdump: File, debug_buffer: File | None) -> Run:
     if size + 4 > len(data):
         raise InputError(f"{etdump} is truncated: it has {len(data)} of its {size + 4} bytes")
     buffer = None if debug_buffer is None else _map(debug_buffer, "debug buffer")
+    runs, loads = [], 0
     with blaming(f"{etdump} is corrupt"):
         root = _Table(data, 4 + struct.unpack_from("<I", data, 4)[0])
-        for entry in root.tables(1):
-            run = _run(entry, buffer)
+        for block in root.tables(1):
+            loads += block.text(0) == "Default"  # `Program::load_method` opens this block.
+            run = _run(block, buffer, loads)
             if run.values or run.outputs:
-                return run
-    raise InputError(
-        f"{etdump} holds no values. Run the model with a debug buffer, and with the event tracer's"
-        " debug level at intermediate outputs"
-    )
+                runs.append(run)
+    if not runs:
+        raise InputError(
+            f"{etdump} holds no values. Run the model with a debug buffer, and with the event"
+            " tracer's debug level at intermediate outputs"
+        )
+    return runs
 
 
 def _map(path: File, what: str) -> Any:
@@ -98,11 +106,16 @@ class _Table(Table):
         return self.GetVectorAsNumpy(types.Int64Flags, at).tolist() if at else []
 
 
-def _run(entry: _Table, buffer: Any) -> Run:
-    run = Run()
-    for event in entry.tables(3):
+def _run(block: _Table, buffer: Any, loads: int) -> Run:
+    run = Run(finished=block.text(0) != "Execute", loads=loads)
+    pending: list[tuple[tuple[int, int | str | None], list[Any]]] = []
+    for event in block.tables(3):
         if profile := event.table(0):
+            for key, values in pending:
+                run.values.setdefault(key, []).extend(values)
+            pending.clear()
             name, instruction = profile.text(0) or "", profile.number(2, types.Int32Flags, -1)
+            run.finished |= name == "Method::execute"
             if name in ("DELEGATE_CALL", "OPERATOR_CALL"):
                 run.ran.add(instruction)
             if name == "DELEGATE_CALL" or name.startswith("native_call_"):
@@ -110,13 +123,11 @@ def _run(entry: _Table, buffer: Any) -> Run:
                     run.repeated.add(instruction)
                 run.calls[instruction] = name.removeprefix("native_call_")
         elif (debug := event.table(2)) and (logged := debug.table(2)):
-            values, flag = _values(logged, buffer), logged.table(7)
-            if flag and flag.number(0, types.BoolFlags):
-                run.outputs += values
-                continue
             number = debug.number(3, types.Int32Flags, -1)
             key = debug.number(1, types.Int32Flags, -1), debug.text(4) if number == -1 else number
-            run.values.setdefault(key, []).extend(values)
+            pending.append((key, _values(logged, buffer)))
+    # Only tensors get the flag for outputs, but all outputs follow the last profiling event.
+    run.outputs = [value for _, values in pending for value in values if run.finished]
     return run
 
 

@@ -1,12 +1,7 @@
-"""Find the node of the edge graph that each value in an ETDump belongs to.
-
-A handle names an op of the source program, which may have become many edge nodes, run by several
-instructions. Only the last of those instructions holds the op's result.
-"""
+"""Find the node of the edge graph that each value in an ETDump belongs to."""
 
 import contextlib
 import operator
-from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +13,7 @@ from .._graph.model import Model
 from .._match import Sketch, assign, sketch
 from .._report.findings import Unmatched
 from .etdump import Run
+from .schedule import Schedule, handle
 
 if TYPE_CHECKING:
     from .._hooks.etrecord import Record
@@ -28,18 +24,7 @@ _PARTIAL = "it is not known to be the result of a whole op"
 class Events:
     def __init__(self, record: "Record", edge: Model, run: Run) -> None:
         self.record, self.edge, self.run = record, edge, run
-        #: The edge ops of each handle, in order.
-        self.ops: dict[int, list[Node]] = defaultdict(list)
-        for node in edge.graph.nodes:
-            is_op = node.op == "call_function" and ops.producer(node) is node
-            if is_op and "debug_handle" in node.meta:
-                self.ops[node.meta["debug_handle"]].append(node)
-        #: The instructions that run each handle, in order.
-        self.instructions: dict[int, list[int]] = defaultdict(list)
-        for instruction, handles in sorted(record.handles.items()):
-            computes = instruction in run.calls or instruction not in run.ran
-            for handle in dict.fromkeys(handles) if computes else ():
-                self.instructions[handle].append(instruction)
+        self.schedule = Schedule(record, edge.graph, run)
 
     def values(
         self, sketches: Callable[[Collection[Node]], Mapping[Node, Sketch]]
@@ -52,13 +37,13 @@ class Events:
         found: dict[Node, Any] = {}
         strays, calls = [], []
         for (instruction, inner), logged in self.run.values.items():
-            name = inner or self.run.calls.get(instruction, "unnamed")
+            name = self.run.calls.get(instruction, "unnamed") if inner is None else inner
             what = f"instruction {instruction} ({name})"
             if instruction in self.run.repeated:
                 reason = "it ran several times, in a loop"
             elif inner is None and instruction in self.record.output_counts:
                 outputs = logged[-self.record.output_counts[instruction] :]
-                calls.append((what, outputs, self._exits(instruction)))
+                calls.append((what, outputs, self.schedule.exits(instruction)))
                 continue
             elif results := self._place(instruction, inner, logged):
                 found |= results
@@ -78,77 +63,65 @@ class Events:
             stray = Unmatched((), _PARTIAL, f"an output of {what}")
             strays += [stray] * (len(outputs) - len(placed))
 
-        if len(self.run.outputs) >= len(self.edge.outputs):  # Inputs that were written come first.
-            ends = zip(reversed(self.edge.outputs), reversed(self.run.outputs), strict=False)
-            found |= {node: value for node, value in ends if isinstance(node, Node)}
+        for node in self.edge.graph.nodes:  # A view shares memory, and has no instruction.
+            if ops.name(node) == "view_copy" and (base := node.all_input_nodes[0]) in found:
+                if node not in found and handle(node) == handle(base):
+                    found |= _in_order([node], [found[base]]) or {}
         return found, strays
 
+    def outputs(self) -> dict[Node, Any] | None:
+        """What the run returned, or None if the method can't have returned that."""
+        wanted = [node for node in self.edge.outputs if node is not None]
+        logged = [value for value in self.run.outputs if value is not None]
+        # Inputs that were written come first.
+        written = len(self.edge.program.graph_signature.user_inputs_to_mutate)
+        if logged and len(logged) - len(wanted) not in (0, written):
+            return None
+        found = {}
+        for node, value in zip(reversed(wanted), reversed(logged), strict=False):
+            is_tensor = isinstance(node, Node) and ops.is_tensor(node)
+            if not (
+                ops.alike(node.meta["val"], value) if is_tensor else not torch.is_tensor(value)
+            ):
+                return None
+            if isinstance(node, Node):
+                found[node] = value
+        return found
+
     def delegate_inputs(self, node: Node) -> list[Any] | None:
-        """What a delegate that surely reads `node` logged as its inputs, if there is one."""
+        """What a delegate that reads `node` logged as its inputs, if there is one."""
         for user in node.users:
-            instructions = self.instructions.get(user.meta.get("debug_handle", -1), [])
-            whole = len(self.ops.get(user.meta.get("debug_handle", -1), ())) == 1
-            if whole and len(instructions) == 1 and instructions[0] in self.record.output_counts:
-                logged = self.run.values.get((instructions[0], None), [])
-                if inputs := logged[: -self.record.output_counts[instructions[0]]]:
+            instruction = self.schedule.instruction(user)
+            # A view may be outside the delegate that seems to hold it.
+            if instruction in self.record.output_counts and ops.name(user) != "view_copy":
+                logged = self.run.values.get((instruction, None), [])
+                if inputs := logged[: -self.record.output_counts[instruction]]:
                     return inputs
         return None
-
-    def agrees(self, instruction: int) -> bool:
-        """Whether a kernel is one of the ops that the record has for it."""
-        nodes = (n for handle in self.record.handles[instruction] for n in self.ops.get(handle, ()))
-        return _base(self.run.calls[instruction]) in (_base(ops.name(node)) for node in nodes)
 
     def _place(
         self, instruction: int, inner: int | str | None, logged: list[Any]
     ) -> dict[Node, Any]:
         """The nodes whose values a kernel, or an op inside a delegate, logged."""
-        if inner is None:
-            handles = self.record.handles.get(instruction)
-        else:
-            handles = self.record.inner_handles.get(instruction, {}).get(str(inner))
-        if not handles or not self._finishes(instruction, handles[-1]):
+        nodes = self.schedule.nodes.get(instruction, [])
+        if inner is not None:
+            handles = self.record.inner_handles.get(instruction, {}).get(str(inner)) or [None]
+            nodes = [node for node in nodes if handle(node) == handles[-1]]
+        if not nodes:
             return {}
-        last = maker = self.ops[handles[-1]][-1]
-        while ops.name(maker) == "view_copy":  # It shares memory, and has no instruction.
-            maker = ops.producer(maker.all_input_nodes[0])
-        called = self.run.calls.get(instruction, "")
-        alone = len(self.ops[handles[-1]]) == len(self.instructions[handles[-1]]) == 1
-        if inner is None and called and not alone and _base(called) != _base(ops.name(maker)):
-            return {}
-        if ops.is_tensor(last) and ops.is_tensor(maker):
+        last = ops.producer(nodes[-1])
+        if ops.is_tensor(last):
             return _in_order([last], logged[-1:]) or {}
-        if maker is not last or len(logged) != len(last.meta.get("val") or ()):
+        results = last.meta.get("val")
+        if not isinstance(results, tuple | list) or len(logged) != len(results):
             return {}
-        return {pick: logged[pick.args[1]] for pick in _results(last)}  # type: ignore[index]
-
-    def _finishes(self, instruction: int, handle: int) -> bool:
-        return handle in self.ops and self.instructions[handle][-1:] == [instruction]
-
-    def _exits(self, instruction: int) -> list[Node]:
-        """The results of whole ops that a delegate must return, in order."""
-        inside = dict.fromkeys(reversed(self.record.handles.get(instruction, [])))
-        return [
-            node
-            for handle in reversed(inside)
-            if self._finishes(instruction, handle)
-            for node in _results(self.ops[handle][-1])
-            if any(user.meta.get("debug_handle") not in inside for user in node.users)
-        ]
-
-
-def _results(op: Node) -> list[Node]:
-    picks = [user for user in op.users if user.target is operator.getitem]
-    return [op] if ops.is_tensor(op) else [pick for pick in picks if ops.is_tensor(pick)]
+        picks = (user for user in last.users if user.target is operator.getitem)
+        return {pick: logged[pick.args[1]] for pick in picks if ops.is_tensor(pick)}  # type: ignore[index]
 
 
 def _kind(node: Node) -> Any:
     value = node.meta["val"]
     return tuple(size if isinstance(size, int) else None for size in value.shape), value.dtype
-
-
-def _base(operator_name: str) -> str:
-    return operator_name.rpartition("::")[2].partition(".")[0].strip("_")
 
 
 def _in_order(nodes: list[Node], values: list[Any]) -> dict[Node, Any] | None:

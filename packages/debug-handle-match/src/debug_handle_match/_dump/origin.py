@@ -5,104 +5,94 @@ Neither file identifies the other, so this goes by what they hold.
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
 from .._errors import InputError
-from .._graph.model import Model
-from .._judge.distance import finite, numbers
 from .._judge.judge import Verdict
-from .._judge.replay import replay
 from .events import Events
+from .method import Reading, same
 
 _OVERRIDE = "To see that as a fault instead, pass check_origin=False or --no-check-origin"
+_WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER)
 
 
-def check_instructions(events: Events) -> None:
-    if difference := _first_difference(events):
-        raise InputError(f"the ETDump is from another model than the ETRecord: {difference}")
-
-
-def _first_difference(events: Events) -> str | None:
-    record, calls = events.record, events.run.calls
+def difference(events: Events) -> str | None:
+    """How the run's instructions or outputs differ from the method's, if they do."""
+    record, run = events.record, events.run
     branches = any(node.op == "get_attr" for node in events.edge.graph.nodes)
-    named = [i for i in calls if i in record.handles and i not in record.output_counts]
-    unlike = [i for i in named if not events.agrees(i)]
+    named = [i for i in run.calls if i in record.handles and i not in record.output_counts]
+    unlike = events.schedule.unknown
     # A pass may have changed an op after the record was made, but hardly most of them.
     if branches or len(unlike) <= len(named) / 2:
-        unlike = []
-    for instruction, name in calls.items():
+        unlike = set()
+    for instruction, name in run.calls.items():
         is_delegate = instruction in record.output_counts
         if (name == "DELEGATE_CALL") != is_delegate or instruction in unlike:
             return f"its instruction {instruction} is {name}"
-    for instruction in record.handles if calls and not branches else ():
-        if instruction not in events.run.ran:
+    for instruction in record.handles if run.calls and run.finished and not branches else ():
+        if instruction not in run.ran:
             return f"it never ran instruction {instruction}"
-    if 0 < len(events.run.outputs) < len(events.edge.outputs):
-        return f"it has {len(events.run.outputs)} outputs"
+    if events.outputs() is None:
+        kinds = (list(x.shape) if torch.is_tensor(x) else x for x in run.outputs)
+        return f"it returns {', '.join(map(str, kinds))}"
     return None
 
 
-def check_shapes(model: Model, seen: Mapping[Node, Any]) -> None:
-    if not seen:
-        raise InputError("the ETDump is from another model: none of its values is an op's result")
+def check_shapes(reading: Reading) -> None:
+    model = reading.method.reference
+    if not reading.seen:
+        raise InputError("the ETDump has no value that is known to be the result of an op")
     for node in model.outputs:
-        value, like = seen.get(node), model.layouts.get(node)
+        value, like = reading.seen.get(node), model.layouts.get(node)
         if like is not None and isinstance(value, torch.Tensor) and value.shape != like.shape:
             raise InputError(
-                f"the ETDump is from another model or from other inputs: its output {node.name} has"
-                f" the shape {list(value.shape)}, and the record's has {list(like.shape)}"
+                f"the ETDump is from other inputs: its output {node.name} has the shape"
+                f" {list(value.shape)}, and these give {list(like.shape)}"
             )
 
 
-def check_values(
-    model: Model, events: Events, seen: Mapping[Node, Any], verdicts: Mapping[Node, Verdict]
-) -> None:
+def check_values(reading: Reading, verdicts: Mapping[Node, Verdict]) -> list[str]:
+    """Raise if the values are those of other inputs or weights. Returns notes on what may be."""
+    model = reading.method.reference
+
     def readers(sources: set[Node]) -> list[Verdict]:
         return [verdict for verdict in verdicts.values() if sources.intersection(verdict.reads)]
 
-    weights = readers({n for n, spec in model.specs.items() if spec.kind == InputKind.PARAMETER})
-    if sum(map(_far_off, weights)) > max(len(weights) / 2, 1):
-        raise InputError(
-            "the ETDump is from another model, or one with other weights: most ops that read a"
-            f" weight are far off. {_OVERRIDE}"
+    def refuse(reason: str) -> None:
+        if reading.contradicts_itself:
+            reason = "the debug buffer is not this ETDump's: its two copies of an output differ"
+        raise InputError(f"{reason}. {_OVERRIDE}")
+
+    given = "Give the inputs and the debug buffer of that run"
+    for node, logged in reading.logged_inputs().items():
+        if not any(same(model.values[node], value) for value in logged):
+            refuse(f"the ETDump is from other inputs: a delegate got another {node.name}. {given}")
+    fixed = {n for n, spec in model.specs.items() if spec.kind in _WEIGHTS}
+    fixed -= set(reading.method.buffers.values())
+    weights = readers(fixed)
+    unsure = set(model.inputs) - reading.logged_inputs().keys()
+    # An op that reads an input too may be off because of that input.
+    others = [verdict for verdict in weights if _far_off(verdict)]
+    if len(others) > max(len(weights) / 2, 1) and any(unsure.isdisjoint(v.reads) for v in others):
+        refuse(
+            "most ops that read a weight are far off. Either they share a fault, or the ETDump is"
+            " from another model, or one with other weights"
         )
-    for ours, theirs in zip(model.inputs, events.edge.inputs, strict=True):
-        value = model.values[ours]
-        if not isinstance(value, torch.Tensor) or ours in model.memory.overwritten:
-            continue
-        if (logged := events.delegate_inputs(theirs)) is not None:
-            if not any(_same(value, other) for other in logged):
-                raise InputError(
-                    f"the ETDump is from other inputs: a delegate got another {ours.name}."
-                    " Give the inputs and the debug buffer of that run"
-                )
-        elif (first := readers({ours})) and all(map(_far_off, first)):
-            raise InputError(
-                f"the ETDump is from other inputs: every op that reads {ours.name} is far off."
-                f" Give the inputs and the debug buffer of that run. {_OVERRIDE}"
+    for node in model.inputs:
+        first = readers({node}) if node in unsure else []
+        if first and all(verdict.wrong for verdict in first) and any(map(_far_off, first)):
+            refuse(
+                f"every op that reads {node.name} is off. Either they are at fault, or the ETDump"
+                f" is from other inputs. {given}"
             )
-    if all(map(_far_off, verdicts.values())) and not any(
-        _related(seen[node], ours) for node, ours, _ in replay(model, verdicts, {})
-    ):
-        raise InputError(
-            f"the ETDump is from another model: no value is related to the record's. {_OVERRIDE}"
-        )
+    if weights and len(others) == len(weights):
+        return ["Check that the ETRecord has the device's weights, as others would look the same."]
+    return []
 
 
 def _far_off(verdict: Verdict) -> bool:
     """Other data changes most elements, by a lot, and makes no NaN."""
     return verdict.share_wrong > 0.5 and 0.05 < verdict.own_error < math.inf
-
-
-def _same(value: torch.Tensor, other: Any) -> bool:
-    alike = torch.is_tensor(other) and other.dtype == value.dtype and other.shape == value.shape
-    return alike and torch.allclose(value, other, rtol=0, atol=0, equal_nan=True)
-
-
-def _related(theirs: Any, ours: Any) -> bool:
-    a, b = (finite(numbers(value)).flatten().double() for value in (theirs, ours))
-    return abs(torch.cosine_similarity(a, b, dim=0).item()) > 0.5

@@ -7,12 +7,14 @@ import functools
 import io
 import json
 import os
+import re
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.exir.serde.export_serialize import SerializedArtifact
 from executorch.exir.serde.serialize import deserialize
 from torch.export import ExportedProgram
@@ -21,11 +23,12 @@ from .._dump.archive import Window, start_of, verify
 from .._errors import InputError
 
 _EDGE, _TRANSFORMED = "edge_dialect_exported_program", "edge_after_transform"
+_QUANTIZED = re.compile(rb'"target": "[^"]*\.dequantize_')
 
 
 @dataclass(frozen=True)
 class Record:
-    #: The program before lowering, if the record has it, and else the edge program.
+    #: The program before lowering, if the record has that, and else the edge program.
     reference: ExportedProgram
     edge: ExportedProgram
     #: A reader for each weight of the reference that is still in the file.
@@ -41,30 +44,41 @@ class Record:
     inputs: Any
 
 
-def read(path: str | os.PathLike[str], method: str) -> Record:
+def methods(path: str | os.PathLike[str]) -> list[str]:
+    """The methods that have a graph. One that only returns a constant has none."""
     with zipfile.ZipFile(path) as archive:
         names = archive.namelist()
-        if "ETRECORD_V0" not in names:
-            raise InputError(f"{path} is not an ETRecord")
+    if "ETRECORD_V0" not in names:
+        raise InputError(f"{path} is not an ETRecord")
+    graphs = (name for name in names if f"{name}_state_dict" in names)
+    return [name.partition("/")[2] for name in graphs if name.startswith(f"{_EDGE}/")]
+
+
+def read(path: str | os.PathLike[str], method: str) -> Record:
+    if method not in (known := methods(path)):
+        raise InputError(f"{path} has no method {method!r}, only {sorted(known)}")
+    with zipfile.ZipFile(path) as archive:
+        names = archive.namelist()
 
         def table(name: str) -> dict[int, Any]:
-            methods = json.loads(archive.read(name)) if name in names else {method: {}}
-            if method not in methods:
-                raise InputError(f"{path} has no method {method!r}, only {sorted(methods)}")
-            return {int(instruction): value for instruction, value in methods[method].items()}
+            entries = json.loads(archive.read(name))[method] if name in names else {}
+            return {int(instruction): value for instruction, value in entries.items()}
 
         def program(name: str, state: dict[str, Any]) -> ExportedProgram:
             rest = (archive.read(f"{name}_{part}") for part in ("constants", "example_inputs"))
-            return deserialize(SerializedArtifact(archive.read(name), state, *rest))
+            return _program(archive.read(name), state, *rest)
 
         handles = {
             i: h if isinstance(h, list) else [h] for i, h in table("debug_handle_map").items()
         }
-        has_source = method == "forward" and "exported_program" in names
-        first = "exported_program" if has_source else f"{_EDGE}/{method}"
         last = next(
             name for name in (f"{_TRANSFORMED}/{method}", f"{_EDGE}/{method}") if name in names
         )
+        has_source = method == "forward" and "exported_program" in names
+        first = "exported_program" if has_source else f"{_EDGE}/{method}"
+        # A float model is no reference for the kernels that run its quantized form.
+        if _QUANTIZED.search(archive.read(last)) and not _QUANTIZED.search(archive.read(first)):
+            first = last
         member = archive.getinfo(f"{first}_state_dict")
         state, weights = _weights(path, archive, member)
         reference = program(first, state)
@@ -80,6 +94,22 @@ def read(path: str | os.PathLike[str], method: str) -> Record:
             {i: entry["delegate_map"] or {} for i, entry in table("delegate_map").items()},
             _load(archive.read("representative_inputs")) if has_inputs else None,
         )
+
+
+def _program(text: bytes, *parts: Any) -> ExportedProgram:
+    content = json.loads(text)
+    # ExecuTorch 1.6 writes any constant output, but reads only an int or None.
+    # Constants are not judged, so any will do.
+    outputs = content["graph_module"]["graph"]["outputs"]
+    for index, output in enumerate(outputs):
+        if output.keys() & {"as_float", "as_bool", "as_string"}:
+            outputs[index] = {"as_int": 0}
+    program: ExportedProgram = deserialize(SerializedArtifact(json.dumps(content).encode(), *parts))
+    # An edge op wraps one of torch's, and only that one compares equal to the reference's.
+    for node in program.graph.nodes:
+        if isinstance(node.target, EdgeOpOverload):
+            node.target = node.target._op
+    return program
 
 
 def _weights(
