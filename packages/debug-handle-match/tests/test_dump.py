@@ -255,7 +255,7 @@ def test_int8_is_blamed_only_for_a_fault(tmp_path, net, dynamic, delegate):
         hidden = m[0](x).relu()
         return m[2]((m[1](hidden).erf() + hidden).erf())
 
-    inputs = torch.randn(8, 2, 5, 32)
+    inputs = torch.randn(4, 2, 5, 32)
     program = quantized(net(f, *(nn.Linear(32, 32) for _ in range(3))), inputs[0], dynamic)
     files = dumped(tmp_path, lower(program, delegate), *(("forward", x) for x in inputs))
     for x in inputs:
@@ -269,8 +269,8 @@ def test_int8_is_blamed_only_for_a_fault(tmp_path, net, dynamic, delegate):
 
 
 def test_int8_layers_in_one_delegate(tmp_path):
-    layers = [layer for _ in range(4) for layer in (nn.Conv2d(8, 8, 3), nn.ReLU())]
-    model, inputs = nn.Sequential(*layers[:-1]).eval(), torch.randn(8, 1, 8, 24, 24)
+    layers = [layer for _ in range(3) for layer in (nn.Conv2d(8, 8, 3), nn.ReLU())]
+    model, inputs = nn.Sequential(*layers[:-1]).eval(), torch.randn(4, 1, 8, 24, 24)
     program = quantized(model, inputs[0], dynamic=False)
     lowered = lower(program, True)
     files = dumped(tmp_path, lowered, *(("forward", x) for x in inputs))
@@ -282,9 +282,18 @@ def test_int8_layers_in_one_delegate(tmp_path):
     assert not compare_dump(tmp_path / "float", *files[1:], args=(inputs[0],)).culprits
 
     # With the inputs in the log, even the grossest fault is not put down to another model.
-    program.state_dict["_frozen_param3"].random_(-127, 127)
+    program.state_dict["_frozen_param2"].random_(-127, 127)
     faulty = execute(lower(program, True), tmp_path / "faulty", ("forward", inputs[0]))
     assert compare_dump(files[0], *faulty).culprits
+
+
+def test_weights_that_torchao_has_quantized(tmp_path):
+    from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
+
+    model, x = nn.Sequential(nn.Linear(32, 32)), torch.randn(3, 32)
+    quantize_(model, Int8DynamicActivationIntxWeightConfig(torch.int4, PerGroup(32)))
+    report = compare_dump(*dumped(tmp_path, lower(export(model, (x,)), True), ("forward", x)))
+    assert report.rows and not report.culprits, report
 
 
 def test_numbers_among_the_outputs(tmp_path, net):

@@ -23,9 +23,9 @@ def propagate_handles(
 
     They are written to `node.meta["debug_handle"]`, as an int or, if there are several, a tuple in
     execution order. They are also returned by node name, which in a subgraph is `path.name`. An op
-    that left nothing behind is marked with 0, as in ExecuTorch, and is not returned. Where a rewrite
-    kept no metadata, the ops that it replaced are found between their matched neighbours, and share
-    the handle of the op that replaced them.
+    that left nothing behind is marked with 0, as in ExecuTorch, and is not returned. Where a
+    rewrite kept no metadata, the ops that it replaced are found between their matched neighbours,
+    and share the handle of the op that replaced them.
 
     Raises:
         InputError: `lowered` comes from another model. The reference is then left as it was.

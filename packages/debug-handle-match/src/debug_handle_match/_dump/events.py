@@ -64,9 +64,9 @@ class Events:
             strays += [stray] * (len(outputs) - len(placed))
 
         for node in self.edge.graph.nodes:  # A view shares memory, and has no instruction.
-            if ops.name(node) == "view_copy" and (base := node.all_input_nodes[0]) in found:
-                if node not in found and handle(node) == handle(base):
-                    found |= _in_order([node], [found[base]]) or {}
+            base = node.all_input_nodes[0] if ops.name(node) == "view_copy" else None
+            if base and base in found and node not in found and handle(node) == handle(base):
+                found |= _in_order([node], [found[base]]) or {}
         return found, strays
 
     def outputs(self) -> dict[Node, Any] | None:
@@ -105,8 +105,8 @@ class Events:
         """The nodes whose values a kernel, or an op inside a delegate, logged."""
         nodes = self.schedule.nodes.get(instruction, [])
         if inner is not None:
-            handles = self.record.inner_handles.get(instruction, {}).get(str(inner)) or [None]
-            nodes = [node for node in nodes if handle(node) == handles[-1]]
+            handles = self.record.inner_handles.get(instruction, {}).get(str(inner), [])
+            nodes = [node for node in nodes if handle(node) in handles[-1:]]
         if not nodes:
             return {}
         last = ops.producer(nodes[-1])

@@ -24,7 +24,7 @@ class History:
             with contextlib.suppress(InputError):  # It may use ops that are not registered here.
                 self._methods.append(Method(method.etrecord, name))
         self._given = [method.reference.values[node] for node in method.reference.inputs]
-        #: For each run, the method that it ran, or None.
+        #: Each run, read as one of the method that it ran, or None if there is no such method.
         self._readings = [self._identify(run) for run in runs]
 
     def choose(self, number: int | None) -> tuple[Reading, list[str]]:
@@ -126,7 +126,7 @@ class History:
     def _absence(self) -> str:
         method = self._method
         if found := sorted({reading.method.name for reading in self._readings if reading}):
-            return f"the ETDump has no run of {method.name!r}, only of {found}. Pass method or --method"
+            return f"the ETDump has no run of {method.name!r}, only of {found}. Name the method"
         reason = origin.difference(Events(method.record, method.edge, self._runs[-1]))
         return f"the ETDump is from another model than the ETRecord: {reason}"
 

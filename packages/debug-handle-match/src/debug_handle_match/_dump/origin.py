@@ -81,16 +81,19 @@ def check_values(reading: Reading, verdicts: Mapping[Node, Verdict]) -> list[str
             "most ops that read a weight are far off. Either they share a fault, or the ETDump is"
             " from another model, or one with other weights"
         )
+    notes = []
     for node in model.inputs:
         first = readers({node}) if node in unsure else []
-        if first and all(verdict.wrong for verdict in first) and any(map(_far_off, first)):
-            refuse(
-                f"every op that reads {node.name} is off. Either they are at fault, or the ETDump"
-                f" is from other inputs. {given}"
-            )
+        if first and all(verdict.wrong for verdict in first):
+            if any(map(_far_off, first)):
+                refuse(
+                    f"every op that reads {node.name} is off. Either they are at fault, or the"
+                    f" ETDump is from other inputs. {given}"
+                )
+            notes.append(f"Check that the run had this {node.name}: another would look the same.")
     if weights and len(others) == len(weights):
-        return ["Check that the ETRecord has the device's weights, as others would look the same."]
-    return []
+        notes.append("Check that the device has the record's weights: others would look the same.")
+    return notes
 
 
 def _far_off(verdict: Verdict) -> bool:

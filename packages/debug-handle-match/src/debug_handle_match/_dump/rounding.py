@@ -26,7 +26,6 @@ _TRIALS = 16
 _TIES, _STATIC, _DYNAMIC = 1 / 1024, 1 / 4, 1 / 2
 #: How many times the noise's standard deviation one element may be off, and a large tensor in all.
 _EACH, _OVERALL = 6, 2
-_EXCUSE = "rounding to integers explains an error of up to"
 
 
 def acquit(model: Model, verdicts: Mapping[Node, Verdict], known: Mapping[Node, Any]) -> None:
@@ -55,14 +54,14 @@ def acquit(model: Model, verdicts: Mapping[Node, Verdict], known: Mapping[Node, 
         limit = (_OVERALL + _EACH / math.sqrt(noise.numel())) * noise.sum().sqrt()
         if norm(error) <= limit and (error <= _EACH * _pooled(noise).sqrt()).all():
             verdict = verdicts[node]
-            blind = verdict.own_error * limit.item() / (norm(error) or 1)
             verdict.wrong, verdict.share_wrong, verdict.operands = False, 0.0, None
-            verdict.detail = f"{_EXCUSE} {blind:.2g}"
+            verdict.detail = "rounding to integers explains the error"
 
 
 def notes(verdicts: Mapping[Node, Verdict]) -> list[str]:
     """A warning if so much has been excused that a fault could hide in it."""
-    most = max((v.own_error for v in verdicts.values() if v.detail.startswith(_EXCUSE)), default=0)
+    excused = (v for v in verdicts.values() if not v.wrong and any(map(_rounds, v.nodes)))
+    most = max((verdict.own_error for verdict in excused), default=0)
     note = (
         f"Rounding to integers explains an error of {most:.0%} in one row, so a fault could hide"
         " there. To see each layer, lower with XnnpackPartitioner(per_op_mode=True) or the like."

@@ -36,8 +36,8 @@ class Schedule:
             if instruction in run.calls or instruction not in run.ran:  # Others compute sizes.
                 is_delegate = instruction in record.output_counts
                 kernel = "" if is_delegate else _base(run.calls.get(instruction, ""))
-                for position, number in enumerate(handles):
-                    free[number].append(_Slot(instruction, position, kernel))
+                for position, listed in enumerate(handles):
+                    free[listed].append(_Slot(instruction, position, kernel))
         groups: dict[int | None, list[Node]] = defaultdict(list)
         for node in graph.nodes:
             # Loading a record adds a `getitem` for each result that nothing reads.
@@ -84,7 +84,8 @@ class Schedule:
         """From the end, put each node in the last place between its inputs and its users."""
         earliest: dict[Node, int] = {}
         for node in graph.nodes:
-            earliest[node] = max([self.instruction(node), *map(earliest.get, node.all_input_nodes)])  # type: ignore[type-var,assignment]
+            before = (earliest[read] for read in node.all_input_nodes)
+            earliest[node] = max([self.instruction(node), *before])
         latest: dict[Node, float] = {}
         for node in reversed(graph.nodes):
             limit = min((latest[user] for user in node.users), default=math.inf)

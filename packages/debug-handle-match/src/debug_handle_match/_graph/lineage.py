@@ -72,7 +72,7 @@ def why_unrelated(
         ours = weights.get(name, theirs)
         if ours.dtype == theirs.dtype and ours.numel() != theirs.numel():
             return f"its weight {name} has the shape {list(theirs.shape)}, not {list(ours.shape)}"
-    known = defaultdict(set)
+    known: dict[tuple[str, str], set[str]] = defaultdict(set)
     for node in _traced(reference):
         known[_line(node)] |= {ops.name(ops.producer(node)), _function(node)}
 
@@ -102,9 +102,9 @@ def _traced(module: GraphModule) -> Iterator[Node]:
     """The ops that have a line of source, less those of quantization."""
     for sub in graphs(module).values():
         for node in sub.graph.nodes:
-            if node.op == "call_function" and ops.is_tensor(node) and place(node).code:
-                if not ops.is_quantized(ops.producer(node)):
-                    yield node
+            is_op = node.op == "call_function" and ops.is_tensor(node)
+            if is_op and place(node).code and not ops.is_quantized(ops.producer(node)):
+                yield node
 
 
 def _line(node: Node) -> tuple[str, str]:

@@ -76,8 +76,7 @@ def read(path: str | os.PathLike[str], method: str) -> Record:
         )
         has_source = method == "forward" and "exported_program" in names
         first = "exported_program" if has_source else f"{_EDGE}/{method}"
-        # A float model is no reference for the kernels that run its quantized form.
-        if _QUANTIZED.search(archive.read(last)) and not _QUANTIZED.search(archive.read(first)):
+        if first != last and not _can_judge(archive.read(first), archive.read(last)):
             first = last
         member = archive.getinfo(f"{first}_state_dict")
         state, weights = _weights(path, archive, member)
@@ -94,6 +93,12 @@ def read(path: str | os.PathLike[str], method: str) -> Record:
             {i: entry["delegate_map"] or {} for i, entry in table("delegate_map").items()},
             _load(archive.read("representative_inputs")) if has_inputs else None,
         )
+
+
+def _can_judge(source: bytes, edge: bytes) -> bool:
+    """A program can't if it is the float form of a quantized one, or holds torchao's tensors."""
+    is_float = _QUANTIZED.search(edge) and not _QUANTIZED.search(source)
+    return not is_float and b"access_subclass_inner_tensor" not in source
 
 
 def _program(text: bytes, *parts: Any) -> ExportedProgram:
