@@ -40,9 +40,10 @@ class History:
             raise InputError(
                 f"there is no run {number}: the ETDump has {len(own)} of {method.name}"
             )
-        self._restore(order[number], own[order[number]])
-        # Outputs of a delegate that are told apart by value may depend on the buffers.
-        reading = Reading(method, own[order[number]].events)
+        reading = own[order[number]]
+        self._restore(order[number], reading)
+        if method.buffers:  # Outputs of a delegate that are told apart by value depend on them.
+            reading = Reading(method, reading.events)
         notes = []
         if len(own) > 1:
             notes.append(
