@@ -280,7 +280,7 @@ def test_a_vendor_adds_a_backend_through_an_entry_point(chain, tmp_path, monkeyp
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"backend": "tpu"}, "no backend 'tpu'; the installed ones are eager, executorch"),
+        ({"backend": "tpu"}, "no backend 'tpu'; the installed ones are aot_inductor, eager"),
         ({"backend": 3}, "backend must be a name or a callable"),
         ({"reference": "model.pt2"}, "reference must be a module, a function or an Exported"),
         ({"timeout": 0}, "timeout must be"),

@@ -1,6 +1,5 @@
 """Read an ETDump and its debug buffer. Both are mapped, and no tensor is copied."""
 
-import mmap
 import os
 import struct
 from dataclasses import dataclass, field
@@ -8,9 +7,10 @@ from typing import Any
 
 import torch
 from flatbuffers import number_types as types
-from flatbuffers.table import Table
+from flatbuffers import table
 
 from .._errors import InputError, blaming
+from .._files import mapped
 
 File = str | os.PathLike[str]
 
@@ -49,16 +49,16 @@ class Run:
 
 def read_runs(etdump: File, debug_buffer: File | None) -> list[Run]:
     """The runs that logged any value, in order. A dump does not say which method each one ran."""
-    data = _map(etdump, "ETDump")
+    data = mapped(etdump, "the ETDump")
     if data[8:12] != b"ED00":
         raise InputError(f"{etdump} is not an ETDump: it lacks the identifier ED00")
     (size,) = struct.unpack_from("<I", data)
     if size + 4 > len(data):
         raise InputError(f"{etdump} is truncated: it has {len(data)} of its {size + 4} bytes")
-    buffer = None if debug_buffer is None else _map(debug_buffer, "debug buffer")
+    buffer = None if debug_buffer is None else mapped(debug_buffer, "the debug buffer")
     runs, loads = [], 0
     with blaming(f"{etdump} is corrupt"):
-        root = _Table(data, 4 + struct.unpack_from("<I", data, 4)[0])
+        root = Table(data, 4 + struct.unpack_from("<I", data, 4)[0])
         for block in root.tables(1):
             loads += block.text(0) == "Default"  # `Program::load_method` opens this block.
             run = _run(block, buffer, loads)
@@ -72,14 +72,7 @@ def read_runs(etdump: File, debug_buffer: File | None) -> list[Run]:
     return runs
 
 
-def _map(path: File, what: str) -> Any:
-    with blaming(f"the {what} can't be read"), open(path, "rb") as file:
-        empty = os.fstat(file.fileno()).st_size == 0
-        # Copy-on-write, because torch has no read-only tensors. The file stays as it is.
-        return b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-
-
-class _Table(Table):
+class Table(table.Table):
     """A table whose fields go by their position in the schema."""
 
     def _at(self, index: int) -> int:
@@ -92,21 +85,21 @@ class _Table(Table):
         at = self._at(index)
         return self.String(self.Pos + at).decode() if at else None
 
-    def table(self, index: int) -> "_Table | None":
+    def table(self, index: int) -> "Table | None":
         at = self._at(index)
-        return _Table(self.Bytes, self.Indirect(self.Pos + at)) if at else None
+        return Table(self.Bytes, self.Indirect(self.Pos + at)) if at else None
 
-    def tables(self, index: int) -> "list[_Table]":
+    def tables(self, index: int) -> "list[Table]":
         at = self._at(index)
         start, count = (self.Vector(at), self.VectorLen(at)) if at else (0, 0)
-        return [_Table(self.Bytes, self.Indirect(start + 4 * i)) for i in range(count)]
+        return [Table(self.Bytes, self.Indirect(start + 4 * i)) for i in range(count)]
 
     def longs(self, index: int) -> list[int]:
         at = self._at(index)
         return self.GetVectorAsNumpy(types.Int64Flags, at).tolist() if at else []
 
 
-def _run(block: _Table, buffer: Any, loads: int) -> Run:
+def _run(block: Table, buffer: Any, loads: int) -> Run:
     run = Run(finished=block.text(0) != "Execute", loads=loads)
     pending: list[tuple[tuple[int, int | str | None], list[Any]]] = []
     for event in block.tables(3):
@@ -131,7 +124,7 @@ def _run(block: _Table, buffer: Any, loads: int) -> Run:
     return run
 
 
-def _values(logged: _Table, buffer: Any) -> list[Any]:
+def _values(logged: Table, buffer: Any) -> list[Any]:
     kind = logged.number(0, types.Int8Flags)
     if kind == _TENSOR and (tensor := logged.table(1)):
         return [_tensor(tensor, buffer)]
@@ -142,7 +135,7 @@ def _values(logged: _Table, buffer: Any) -> list[Any]:
     return [None]
 
 
-def _tensor(tensor: _Table, buffer: Any) -> torch.Tensor:
+def _tensor(tensor: Table, buffer: Any) -> torch.Tensor:
     if buffer is None:
         raise InputError("the ETDump's tensors are in its debug buffer, which was not given")
     code, offset = tensor.number(0, types.Int8Flags), tensor.number(3, types.Int64Flags)

@@ -9,7 +9,7 @@ import torch
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
-from .._errors import blaming, needing_executorch
+from .._errors import blaming, needing
 from .._graph import ops
 from .._graph.align import align
 from .._graph.model import Model, inputs
@@ -26,7 +26,7 @@ State = Mapping[str, torch.Tensor | None]
 
 class Method:
     def __init__(self, etrecord: File, name: str) -> None:
-        with needing_executorch():
+        with needing("executorch"):
             from .._hooks import etrecord as reader
         with blaming(f"the ETRecord {etrecord} can't be read"):
             self.record = record = reader.read(etrecord, name)

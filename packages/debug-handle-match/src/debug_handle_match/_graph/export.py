@@ -11,8 +11,8 @@ from .._hooks.programs import leaves
 
 Call = tuple[tuple[Any, ...], Mapping[str, Any]]
 _NO_CACHE = (
-    "Pass use_cache=False among its keywords. To check a decoding step, wrap the model in"
-    " transformers' TorchExportableModuleForDecoderOnlyLM, which keeps the cache in buffers"
+    "Pass use_cache=False among its keywords. To check a decoding step, pass the program from"
+    " transformers' TorchExportableModuleForDecoderOnlyLM(model).export(...)"
 )
 
 

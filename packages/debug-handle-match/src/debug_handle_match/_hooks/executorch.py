@@ -19,7 +19,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
-from .._dump.etdump import _Table as Table
+from .._dump.etdump import Table
 from .._errors import InputError, blaming
 from .._files import mapped
 from .programs import Noted

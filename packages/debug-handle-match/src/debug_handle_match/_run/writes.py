@@ -97,7 +97,9 @@ def lost_by_backend(model: Model, why: str) -> Iterator[Row]:
     """For a backend that keeps no write. One whose new value is returned has not been lost."""
     after, slots = _after_a_call(model), _slots(model)
     sources = (
-        n.all_input_nodes[0] if ops.name(n) == "clone" else n for n in model.outputs if isinstance(n, Node)
+        n.all_input_nodes[0] if ops.name(n) == "clone" else n
+        for n in model.outputs
+        if isinstance(n, Node)
     )
     returned = {model.memory.base[node] for node in sources}
     for key, node in _writers(model).items():
