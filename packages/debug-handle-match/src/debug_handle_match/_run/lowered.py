@@ -18,11 +18,9 @@ from .._graph import ops
 from .._graph.export import exported
 from .._graph.model import Model
 from .._hooks.programs import map_tensors
-from .._judge.distance import distance
 from .._judge.judge import Verdict
 from .._judge.replay import survey
 from .._judge.tolerance import Limits
-from .._report.findings import Row
 from .._report.report import Report
 from .._report.rows import report
 from . import failure, writes
@@ -72,45 +70,17 @@ class Lowering:
         if fix := getattr(self.backend, "drops_first_values", ""):
             writes.explain_first_values(probe.reference, verdicts, fix)
         found = report(probe.reference, name, verdicts, probe.reasons, probe.notes)
-        found = with_costliest_layer(probe, verdicts, self._with_lost_writes(probe, found))
+        found = with_costliest_layer(probe, verdicts, writes.judged(probe, self.backend, found))
         return self._located(probe, theirs, found) if isinstance(theirs, Shipped) else found
-
-    def _with_lost_writes(self, probe: Probe, found: Report) -> Report:
-        theirs = probe.candidate
-        lost: list[Row] = []
-        model = theirs.model if isinstance(theirs, Exported) else probe.reference
-        if model is not probe.reference and not found.culprits:
-            is_quantized = bool(probe.judge.quantized)
-            lost += writes.lost_by_candidate(probe.reference, model, is_quantized)
-        if why := getattr(self.backend, "drops_writes", ""):
-            lost += writes.lost_by_backend(model, why)
-        by_node = {row.nodes[0]: row for row in lost}
-        rows = [
-            next(
-                (by_node.pop(name) for name in row.nodes if name in by_node and not row.culprit),
-                row,
-            )
-            for row in found.rows
-        ]
-        errors = [*filter(None, [found.output_error]), *(row.error for row in lost)]
-        error = max(errors, default=found.output_error)
-        return dataclasses.replace(found, rows=(*rows, *by_node.values()), output_error=error)
 
     def _located(self, probe: Probe, file: Shipped, found: Report) -> Report:
         """If a lowering of our own is wrong in the same way as the file, that shows the op."""
-        if found.culprits and not probe.judge.quantized:
-            own = Exported(probe.reference, probe.reference, self.backend, self.children)
-            with contextlib.suppress(BackendError):
-                with own.untouched() as outputs:
-                    pairs = zip(outputs().values(), file.run(probe.outputs).values(), strict=True)
-                    gap = max(distance(ours, theirs) for ours, theirs in pairs)
-                if gap <= (found.output_error or 0) / 100:
-                    again = Probe(probe.reference, own, self.limits, self.budget, probe.bar)
-                    again.notes.append(
-                        f"The rows are of a new lowering with {file.path}'s outputs."
-                    )
-                    if (located := self.report(again, found.backend)).culprits:
-                        return located
+        own = Exported(probe.reference, probe.reference, self.backend, self.children)
+        if found.culprits and not probe.judge.quantized and file.is_like(own, found.output_error):
+            again = Probe(probe.reference, own, self.limits, self.budget, probe.bar)
+            again.notes.append(f"The rows are of a new lowering that gives {file.path}'s outputs.")
+            if (located := self.report(again, found.backend)).culprits:
+                return located
         return dataclasses.replace(found, unchecked=(OUTPUTS_ONLY.format(file.path),))
 
     def _verdicts(self, probe: Probe) -> dict[Node, Verdict]:

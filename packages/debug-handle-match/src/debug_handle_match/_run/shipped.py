@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,11 @@ from torch.fx import Node
 
 from .. import _files, backends
 from .._child import Children
-from .._errors import InputError
+from .._errors import BackendError, InputError
 from .._graph import ops
 from .._graph.model import Model
+from .._judge.distance import distance
+from .exported import Exported
 
 OUTPUTS_ONLY = "The values inside {}, of which only the outputs can be seen."
 
@@ -57,6 +59,13 @@ class Shipped:
     @contextmanager
     def untouched(self) -> Iterator[Callable[[], dict[Node, Any]]]:
         yield lambda: self._values
+
+    def is_like(self, other: Exported, error: float | None) -> bool:
+        """Whether their outputs are far closer to each other than this error."""
+        with suppress(BackendError), other.untouched() as outputs:
+            gaps = [distance(value, self._values[node]) for node, value in outputs().items()]
+            return max(gaps) <= (error or 0) / 100
+        return False
 
     def quantized(self, nodes: Collection[Node]) -> set[Node]:
         is_ours = any(map(ops.is_quantized, self._reference.graph.nodes))

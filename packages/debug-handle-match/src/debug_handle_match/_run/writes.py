@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import torch
 from torch.export.graph_signature import InputKind
@@ -13,13 +14,36 @@ from .._judge.distance import difference, distance, finite, norm, numbers
 from .._judge.judge import Verdict
 from .._judge.replay import replay
 from .._report.findings import Row
+from .._report.report import Report
 from .._source import place
 from .._whole.state import copies
+from ..backends import Eager
+from .exported import Exported
+from .probe import Probe
 
 #: A buffer's name, or an input's position.
 Key = str | int
 _GROSS = 0.25
 """As a share of what the write changes. Smaller errors are those of ops, which are judged."""
+
+
+def judged(probe: Probe, backend: object, report: Report) -> Report:
+    """The report, with a culprit for each write that the candidate or the backend loses."""
+    theirs, unchecked = probe.candidate, report.unchecked
+    model = theirs.model if isinstance(theirs, Exported) else probe.reference
+    lost: list[Row] = []
+    if model is not probe.reference and not report.culprits:
+        lost += _lost_by_candidate(probe.reference, model, bool(probe.judge.quantized))
+    if why := getattr(backend, "drops_writes", ""):
+        lost += _lost_by_backend(model, why)
+    elif isinstance(theirs, Exported) and not isinstance(backend, Eager) and _writers(model):
+        unchecked += ("Whether the backend keeps the values that it writes, for the next call.",)
+    by_node, rows = {row.nodes[0]: row for row in lost}, []
+    for row in report.rows:
+        own = [name for name in row.nodes if name in by_node and not row.culprit]
+        rows.append(by_node.pop(own[0]) if own else row)
+    error = max([report.output_error or 0, *(row.error for row in lost)]) or report.output_error
+    return replace(report, rows=(*rows, *by_node.values()), output_error=error, unchecked=unchecked)
 
 
 def _slots(model: Model) -> dict[Key, Node]:
@@ -59,7 +83,7 @@ def _row(node: Node, error: float, detail: str) -> Row:
     return Row((node.name,), str(node.target), where, error, error, True, detail)
 
 
-def lost_by_candidate(reference: Model, candidate: Model, is_quantized: bool) -> Iterator[Row]:
+def _lost_by_candidate(reference: Model, candidate: Model, is_quantized: bool) -> Iterator[Row]:
     """A row for each buffer or input that the candidate leaves otherwise than the reference."""
     ours, theirs = _writers(reference), _writers(candidate)
     slots, other_slots = _slots(reference), _slots(candidate)
@@ -93,7 +117,7 @@ def _is_far(have: torch.Tensor, want: torch.Tensor, before: torch.Tensor, may_ro
     return norm(gap) > _GROSS * norm(finite(difference(w, b)))
 
 
-def lost_by_backend(model: Model, why: str) -> Iterator[Row]:
+def _lost_by_backend(model: Model, why: str) -> Iterator[Row]:
     """For a backend that keeps no write. One whose new value is returned has not been lost."""
     after, slots = _after_a_call(model), _slots(model)
     sources = (
