@@ -175,3 +175,49 @@ def test_a_quantized_file_is_judged_by_its_sqnr(chain, tmp_path, name):
     report = compare(chain, args, file)
     assert not report.culprits and report.output_error > 1e-4
     assert compare(chain, args, file, min_sqnr=70).culprits
+
+
+class Keeps(nn.Module):
+    def __init__(self, write):
+        super().__init__()
+        self.layer, self.write = nn.Linear(8, 8), write
+        self.register_buffer("kept", torch.ones(3, 8))
+
+    def forward(self, x):
+        y = self.layer(x)
+        self.write(self.kept, y.detach())
+        return y
+
+
+WRITES = {
+    "right": lambda kept, y: kept[:1].add_(y),
+    "scaled": lambda kept, y: kept[:1].add_(y * 1.01),
+    "misplaced": lambda kept, y: kept[1:2].add_(y),
+    "dropped": lambda kept, y: None,
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+@pytest.mark.parametrize("quantizes", [False, True])
+def test_a_write_that_no_output_reads(name, quantizes):
+    model, candidate = Keeps(WRITES["right"]).eval(), Keeps(WRITES[name]).eval()
+    candidate.load_state_dict(model.state_dict())
+    if quantizes:
+        ao = pytest.importorskip("torch.ao.quantization")
+        candidate = ao.quantize_dynamic(candidate)
+    report = compare(model, (torch.randn(1, 8),), candidate, "eager")
+    assert bool(report.culprits) == (name != "right" and (name, quantizes) != ("scaled", True))
+    assert copy.deepcopy(model).kept.eq(1).all() and candidate.kept.eq(1).all()
+
+
+@needs_runtimes
+@pytest.mark.parametrize("name", ["model.pte", "model.onnx"])
+def test_a_file_in_half_precision_takes_inputs_by_name(tmp_path, name):
+    class Two(nn.Linear):
+        def forward(self, x, shift):
+            return super().forward(x) - shift
+
+    model, x, shift = Two(8, 8).eval(), torch.randn(4, 8), torch.randn(4, 8)
+    file = ship(export(copy.deepcopy(model).half(), (x.half(), shift.half())), tmp_path / name)
+    report = compare(model, {"shift": shift, "x": x}, file)
+    assert not report.culprits and report.output_error > 1e-5

@@ -235,3 +235,56 @@ def test_a_folded_norm_before_an_in_place_op_is_no_fault(convnet):
     report = compare(program, args, pt2e(program, args, is_per_channel=True), "eager")
     assert not report.culprits and report.ranked[0].sqnr > 25, report
     assert ("conv2d", "batch_norm") in [row.nodes for row in report.rows]
+
+
+@needs_torchao
+def test_a_pool_stays_quantized_for_as_long_as_the_layer_before_it(net):
+    def f(m, x):
+        return m[1](F.adaptive_avg_pool2d(m[0](x).relu(), 1).flatten(1))
+
+    model, batches = (
+        net(f, nn.Conv2d(3, 8, 3), nn.Linear(8, 4)),
+        torch.randn(3, 8, 3, 24, 24).unbind(),
+    )
+    program = export(model, (batches[0],))
+    plan = sensitivity(program, pt2e(program, batches), batches)
+    found = plan.reach(plan.sqnr + 3)
+    assert sqnr(model, pt2e(program, batches, found.quantizes_node), batches) > plan.sqnr + 3
+
+
+def test_a_module_is_in_float_in_all_of_its_calls(net):
+    model = net(lambda m, x: m[1](m[0](m[0](x).tanh()).tanh()), *mlp(2)[::2])
+    coarse, batches = (
+        copy.deepcopy(model),
+        [torch.randn(1, 32), torch.randn(5, 32), torch.randn(9, 32)],
+    )
+    coarse.layers = rounded(model.layers, {0: 3, 1: 8})
+    plan = sensitivity(model, coarse, batches)
+    found = plan.reach(plan.sqnr + 0.1)
+    coarse.layers = rounded(model.layers, {1: 8})
+    assert found.modules == ("layers.0",)
+    assert found.score == pytest.approx(sqnr(model, coarse, batches), abs=0.01)
+
+
+def test_a_quantized_model_may_beat_the_float_one():
+    model, batches = mlp(2), torch.randn(2, 64, 32).unbind()
+    coarse = rounded(model, {0: 4, 2: 4})
+    labels = [coarse(x).detach() for x in batches]
+    plan = sensitivity(model, coarse, batches, F.mse_loss, targets=labels)
+    assert plan.metric < plan.float_metric and plan.reach(1.0).layers == ()
+
+
+@needs_torchao
+@pytest.mark.parametrize("is_ruined", [False, True])
+@pytest.mark.parametrize("end", ["argmax", "mask"])
+def test_the_end_of_a_model_does_not_hide_its_loss(net, end, is_ruined):
+    def f(m, x):
+        y = m[2](m[1](m[0](x)))
+        return y.argmax(1) if end == "argmax" else y.masked_fill(x > 1, torch.finfo().min)
+
+    model, args = net(f, *(nn.Linear(8, 8, bias=False) for _ in "abc")), (torch.randn(32, 8),)
+    model.layers[0].weight.data[0] *= 150 if is_ruined else 1
+    model.layers[1].weight.data[:, 0] /= 150 if is_ruined else 1
+    program = export(model, args)
+    report = compare(program, args, pt2e(program, args, is_per_channel=True), "eager")
+    assert [row.module for row in report.culprits] == ["layers.0"] * is_ruined, report

@@ -106,8 +106,8 @@ class ExecuTorch:
 
     drops_first_values = (
         "ExecuTorch stores no value for a buffer that is written. Lower with"
-        " ExecutorchBackendConfig(passes=[InitializedMutableBufferPass({names})]), and give the"
-        " same here, as in backends.Xnnpack(config=...)"
+        " ExecutorchBackendConfig(passes=[InitializedMutableBufferPass({names})]). compare()"
+        " takes the same, as in backends.Xnnpack(config=...)"
     )
 
     def __init__(self, *, config: Any = None, **settings: Any) -> None:

@@ -17,6 +17,8 @@ from .._judge.tolerance import Limits
 from .._report.report import Report
 from .._report.rows import report
 from .._run.expose import unexposable
+from .._run.writes import explain_first_values
+from ..backends import ExecuTorch
 from . import origin, rounding
 from .etdump import File, read_runs
 from .history import History
@@ -74,7 +76,8 @@ def compare_dump(
     if any(math.isnan(verdict.error) for verdict in verdicts.values()):
         survey(reference)  # It raises, with the reason why the reference can't run.
     origin.check_shapes(reading)
-    if check_origin:
+    is_explained = explain_first_values(reference, verdicts, ExecuTorch.drops_first_values)
+    if check_origin and not is_explained:
         notes += origin.check_values(reading, verdicts)
     notes += rounding.notes(verdicts)
     strays = tuple(reading.strays)

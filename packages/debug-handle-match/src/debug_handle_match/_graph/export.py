@@ -31,6 +31,10 @@ def exported(model: Any, role: str, calls: Sequence[Call]) -> ExportedProgram:
         return model
     with blaming(f"the {role} can't be exported"):
         module = model if isinstance(model, torch.nn.Module) else _Function(model)
+        # Export takes a size of 1 for a constant, so it is shown the call with the fewest.
+        calls = sorted(
+            calls, key=lambda call: sum(getattr(x, "shape", ()).count(1) for x in leaves(call))
+        )
         sizes = AdditionalInputs()
         for args, kwargs in calls:
             sizes.add(args, dict(kwargs))

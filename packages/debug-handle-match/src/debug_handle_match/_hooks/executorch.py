@@ -13,7 +13,7 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
 from executorch.exir.dialects._ops import ops
 from executorch.runtime import Runtime
-from flatbuffers.number_types import Uint8Flags
+from flatbuffers.number_types import Int16Flags, Uint8Flags
 from torch._export import utils as export_utils
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
@@ -24,12 +24,14 @@ from .._errors import InputError, blaming
 from .._files import mapped
 from .programs import Noted
 
-__all__ = ["XnnpackPartitioner", "is_quantized", "keep_copies_apart", "run", "run_file", "warm_up"]
+__all__ = ["XnnpackPartitioner", "coarsest", "keep_copies_apart", "run", "run_file", "warm_up"]
 
 WRITTEN_INPUTS_COME_FIRST = True
+_HALF = 5
+"""In ExecuTorch's `ScalarType`."""
 _KEPT_APART = "kept_apart"
-_XNN_QUANTIZED = 2
-"""In `XValueUnion` of XNNPACK's schema.fbs."""
+_XNN_PLAIN, _XNN_QUANTIZED, _XNN_HALF = 1, 2, 2
+"""In `XValueUnion` and `XNNDatatype` of XNNPACK's schema.fbs."""
 _CLONE = ops.edge.dim_order_ops._clone_dim_order.default
 
 
@@ -80,7 +82,16 @@ def _execute(source: bytes | Path, inputs: list[Any]) -> Sequence[Any]:
     names = sorted(loaded.method_names)
     if "forward" not in names and len(names) != 1:
         raise InputError(f"{source!s} has no method forward, only {names}")
-    return loaded.load_method("forward" if "forward" in names else names[0]).execute(inputs)
+    method = loaded.load_method("forward" if "forward" in names else names[0])
+
+    def fit(at: int, x: Any) -> Any:
+        """A file in half precision takes the reference's floats."""
+        is_float = torch.is_tensor(x) and x.is_floating_point()
+        return (
+            x.half() if is_float and method.metadata.input_tensor_meta(at).dtype() == _HALF else x
+        )
+
+    return method.execute([fit(at, x) for at, x in enumerate(inputs)])
 
 
 def run_file(path: Path, inputs: dict[str, Any]) -> Sequence[Any]:
@@ -91,18 +102,25 @@ def run_file(path: Path, inputs: dict[str, Any]) -> Sequence[Any]:
         return _execute(path, given)
 
 
-def is_quantized(path: Path) -> bool:
-    """Whether it has one of ExecuTorch's quantized ops, or a quantized value in XNNPACK."""
+def coarsest(path: Path) -> torch.dtype:
+    """What the file computes in, by its ops and XNNPACK's values: int8 is any quantization."""
     data = mapped(path)
+    types: set[int] = set()
     for found in re.finditer(b"XN0[01]", data):
         # A flatbuffer starts with the offset of its root. Weights may hold the same four bytes.
         with suppress(Exception):
             start = found.start() - 4
-            graph = Table(data, start + int.from_bytes(data[start : start + 4], "little"))
-            kinds = {value.number(0, Uint8Flags) for value in graph.tables(2)}
-            if _XNN_QUANTIZED in kinds and kinds <= {1, _XNN_QUANTIZED}:
-                return True
-    return re.search(b"quantized_decomposed::|torchao::", data) is not None
+            values = Table(data, start + int.from_bytes(data[start : start + 4], "little")).tables(
+                2
+            )
+            kinds = [value.number(0, Uint8Flags) for value in values]
+            if set(kinds) == {_XNN_PLAIN, _XNN_QUANTIZED}:
+                return torch.int8
+            if set(kinds) == {_XNN_PLAIN}:
+                types.update(value.table(1).number(0, Int16Flags) for value in values)  # type: ignore[union-attr]
+    if re.search(b"quantized_decomposed::|torchao::", data):
+        return torch.int8
+    return torch.float16 if _XNN_HALF in types else torch.float32
 
 
 @functools.cache

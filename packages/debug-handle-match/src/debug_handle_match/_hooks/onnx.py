@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir
@@ -89,17 +89,23 @@ def run_file(path: str | os.PathLike[str], inputs: dict[str, Any]) -> list[Any]:
             raise InputError(f"{path} takes {names}, and the reference takes {list(inputs)}")
         inputs = dict(zip(names, tensors, strict=True))
     with blaming(f"{path} fails on these inputs"):
-        feed = {name: _to_ort_value(_dense(inputs[name])) for name in names}
+        feed = {x.name: _to_ort_value(_fit(inputs[x.name], x.type)) for x in session.get_inputs()}
         return [_from_ort_value(x).clone() for x in session.run_with_ort_values(None, feed)]
 
 
-def _dense(x: Any) -> Any:
-    return x.contiguous() if torch.is_tensor(x) else x
+def _fit(x: Any, wanted: str) -> Any:
+    """A file in half precision takes the reference's floats."""
+    if not torch.is_tensor(x):
+        return x
+    return (x.half() if wanted == "tensor(float16)" and x.is_floating_point() else x).contiguous()
 
 
-def is_quantized(path: str | os.PathLike[str]) -> bool:
+def coarsest(path: str | os.PathLike[str]) -> torch.dtype:
+    """What the file computes in: int8 stands for any quantization."""
     with blaming(f"{path} can't be loaded"):
-        nodes: Iterator[Any] = onnx_ir.load(path).graph.all_nodes()
-    return any(
-        n.op_type.startswith(_QUANTIZED) or any(p in n.op_type for p in _PACKED) for n in nodes
-    )
+        graph = onnx_ir.load(path).graph
+    names = {node.op_type for node in graph.all_nodes()}
+    if any(name.startswith(_QUANTIZED) or any(p in name for p in _PACKED) for name in names):
+        return torch.int8
+    dtypes = {value.dtype for value in (*graph.inputs, *graph.initializers.values())}
+    return torch.float16 if onnx_ir.DataType.FLOAT16 in dtypes else torch.float32

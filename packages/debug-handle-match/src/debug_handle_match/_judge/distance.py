@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 
+_MASK = 9984.0
+"""Masks are filled with -10,000 or less, and this is that in bfloat16."""
+
 
 def numbers(value: Any, like: torch.Tensor | None = None) -> torch.Tensor:
     """`value` as real numbers that can be subtracted without wrapping round or overflowing."""
@@ -36,10 +39,20 @@ def norm(tensor: torch.Tensor) -> float:
     return length if 1e-15 < length < math.inf else torch.linalg.vector_norm(tensor.double()).item()
 
 
+def signal(tensor: torch.Tensor) -> float:
+    """The L2 norm, without infinities and the huge negative constant that masks logits."""
+    size = norm(tensor)
+    if size < _MASK:
+        return size
+    tensor = finite(tensor)
+    lowest = tensor == (least := tensor.min())
+    is_mask = least <= -_MASK * (1 if lowest.sum() > 1 else 1e5)
+    return norm(tensor.masked_fill(lowest, 0) if is_mask else tensor) or norm(tensor)
+
+
 def relative(gap: torch.Tensor, want: torch.Tensor) -> float:
-    """The L2 norm of `gap` over that of `want`'s finite elements; the former if those are all 0."""
-    size = norm(want)
-    return norm(gap) / ((size if math.isfinite(size) else norm(finite(want))) or 1.0)
+    """The L2 norm of `gap` over `want`'s signal; the former if there is none."""
+    return norm(gap) / (signal(want) or 1.0)
 
 
 def distance(got: Any, want: Any) -> float:

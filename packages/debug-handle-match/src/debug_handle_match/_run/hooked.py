@@ -18,7 +18,7 @@ from torch.fx import Node
 from .._errors import InputError, blaming
 from .._graph import ops
 from .._graph.model import Model
-from .._hooks.programs import leaves
+from .._hooks.programs import flat_inputs, leaves
 from .expose import ACTIVATIONS
 
 #: A submodule's path, and whether it is the result rather than the argument.
@@ -35,7 +35,7 @@ class Hooked:
 
     def __init__(self, reference: Model, module: nn.Module, args: Any, kwargs: Any) -> None:
         self._outputs, self._inputs = reference.outputs, (args, kwargs)
-        self._module = copy.deepcopy(module)
+        self._module, self._program = module, reference.program
         shapes: dict[Port, list[Any]] = defaultdict(list)
         self._call(lambda port, value: shapes[port].append(getattr(value, "shape", None)))
         #: Where each node's value is seen, and in which call.
@@ -62,7 +62,7 @@ class Hooked:
                 values[node] = _plain(value).clone()
             calls[port] += 1
 
-        results = self._call(keep)
+        results, _ = self._call(keep)
         values |= zip(self._outputs, map(_plain, results), strict=True)
         return {node: values[node] for node in nodes}
 
@@ -73,25 +73,30 @@ class Hooked:
     def quantized(self, nodes: Collection[Node]) -> set[Node]:
         return {node for node in nodes if (dtype := self.dtypes[node]) and dtype.is_floating_point}
 
-    def _call(self, look: Callable[[Port, Any], None]) -> list[Any]:
+    def after_a_call(self) -> dict[str | int, torch.Tensor]:
+        """Its buffers by name, and its inputs by position."""
+        return self._call(lambda port, value: None)[1]
+
+    def _call(self, look: Callable[[Port, Any], None]) -> tuple[list[Any], dict[str | int, Any]]:
         def hook(port: Port, module: nn.Module, *given: Any) -> None:
             tensors = [x for x in leaves(given[-1] if port[1] else given) if torch.is_tensor(x)]
             look(port, tensors[0] if len(tensors) == 1 else None)
 
-        args, kwargs = copy.deepcopy(self._inputs)
+        own, (args, kwargs) = copy.deepcopy((self._module, self._inputs))
         with ExitStack() as hooks, torch.no_grad(), blaming("the candidate fails on these inputs"):
-            for path, module in self._module.named_modules():
+            for path, module in own.named_modules():
                 if path and not isinstance(module, nn.Identity):  # That has been fused away.
                     before, after = (functools.partial(hook, (path, x)) for x in (False, True))
                     hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
                     hooks.enter_context(module.register_forward_hook(after))
-            results = leaves(self._module(*args, **kwargs))
+            results = leaves(own(*args, **kwargs))
         if len(results) != len(self._outputs):
             raise InputError(
                 f"the candidate has {len(results)} outputs,"
                 f" and the reference has {len(self._outputs)}"
             )
-        return results
+        state: Any = (*own.named_buffers(), *enumerate(flat_inputs(self._program, args, kwargs)))
+        return results, {key: x for key, x in state if torch.is_tensor(x)}
 
 
 def _ports(model: Model) -> Iterator[tuple[Port, list[Node | None]]]:

@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import inspect
 import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torch.fx import Node
 from tqdm.auto import tqdm
 
@@ -47,7 +49,7 @@ class Lowering:
         ours = Model(exported(reference, "reference", [(args, kwargs)]))
         ours.bind(args, kwargs)
         survey(ours)
-        theirs = self._candidate(ours, candidate, args, kwargs)
+        theirs = self._candidate(ours, reference, candidate, args, kwargs)
         return Probe(ours, theirs, self.limits, self.budget, bar)
 
     def report(self, probe: Probe, name: str) -> Report:
@@ -101,10 +103,12 @@ class Lowering:
             probe.notes.insert(0, HIDDEN)
         return verdicts
 
-    def _candidate(self, reference: Model, given: Any, args: Any, kwargs: Any) -> Candidate:
+    def _candidate(
+        self, reference: Model, source: Any, given: Any, args: Any, kwargs: Any
+    ) -> Candidate:
         model = reference
         if isinstance(given, Path):
-            return Shipped(reference, given, self.children)
+            return Shipped(reference, given, self.children, _argument_names(source))
         if has_quantized_layers(given):
             if not isinstance(self.backend, backends.Eager):
                 raise InputError(
@@ -132,6 +136,14 @@ class Lowering:
                         self.probe(body, other, args, {}, tqdm(disable=True, total=0)), ""
                     )
                     verdict.inside = next(iter(inner.culprits), None)
+
+
+def _argument_names(model: Any) -> list[str]:
+    """None for a program, whose placeholders have the order in which it was exported."""
+    is_program = isinstance(model, ExportedProgram)
+    return (
+        [] if is_program else list(inspect.signature(getattr(model, "forward", model)).parameters)
+    )
 
 
 def _converted(model: object, reference: Model, given: Any) -> Any:

@@ -19,17 +19,12 @@ from .probe import Probe
 
 def with_costliest_layer(probe: Probe, verdicts: Mapping[Node, Verdict], report: Report) -> Report:
     quantized, least = probe.judge.quantized, probe.judge.limits.min_sqnr
-    ends = [*probe.outputs, *probe.state]
-    floats = [
-        n
-        for n in ends
-        if n in verdicts and getattr(probe.judge.declared.get(n), "is_floating_point", False)
-    ]
+    floats = _last_floats([*probe.outputs, *probe.state], verdicts, probe)
     sqnr = min((decibels(verdicts[node].error) for node in floats), default=least)
     has_bug = any(verdict.wrong and node not in quantized for node, verdict in verdicts.items())
     if not quantized or sqnr >= least or has_bug:
         return report
-    rows, plan = list(report.rows), _plan(probe)
+    rows, plan = list(report.rows), _plan(probe, sorted(floats))
     problem = f"the output has an SQNR of {sqnr:.1f} dB, under {least:g}"
     # If the same model does far better in eager, the backend is the cause, and its rows tell where.
     if plan is None or plan.sqnr > max(sqnr + 6, least):
@@ -54,10 +49,24 @@ def with_costliest_layer(probe: Probe, verdicts: Mapping[Node, Verdict], report:
     return dataclasses.replace(report, rows=tuple(rows), layers=tuple(layers))
 
 
-def _plan(probe: Probe) -> Plan | None:
+def _last_floats(ends: list[Node], verdicts: Mapping[Node, Verdict], probe: Probe) -> set[Node]:
+    """A class or a token flips at any near tie, so the scores that it is chosen by stand for it."""
+    seen, todo, found = set(ends), list(ends), set()
+    while todo:
+        if (node := todo.pop()) not in verdicts:
+            continue
+        if getattr(probe.judge.declared.get(node), "is_floating_point", False):
+            found.add(node)
+        else:
+            todo += set(verdicts[node].reads) - seen
+            seen.update(verdicts[node].reads)
+    return found or {node for node in ends if node in verdicts}
+
+
+def _plan(probe: Probe, ends: list[Node]) -> Plan | None:
     reference, candidate = probe.reference, probe.candidate
     if isinstance(candidate, Exported):
         inputs = [reference.values[node] for node in reference.inputs]
         with contextlib.suppress(InputError):
-            return Analysis(reference, Quantized(candidate.model), [inputs]).plan()
+            return Analysis(reference, Quantized(candidate.model), [inputs], ends=ends).plan()
     return None

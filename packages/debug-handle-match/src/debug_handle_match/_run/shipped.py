@@ -7,6 +7,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from .. import _files, backends
@@ -32,10 +33,13 @@ def backend_for(path: Path) -> str:
 class Shipped:
     is_reference = False
 
-    def __init__(self, reference: Model, path: Path, children: Children) -> None:
+    def __init__(self, reference: Model, path: Path, children: Children, names: list[str]) -> None:
+        """`names` are the arguments of the reference, in the order that a file takes them."""
         self.path, self._reference = path, reference
         hooks = backends.hooks("onnx" if backend_for(path) == "onnxruntime" else "executorch")
-        inputs = deepcopy({node.name: reference.values[node] for node in reference.inputs})
+        is_named = {node.name for node in reference.inputs} <= set(names)
+        nodes = sorted(reference.inputs, key=lambda n: names.index(n.name) if is_named else 0)
+        inputs = deepcopy({node.name: reference.values[node] for node in nodes})
         results = children.run(functools.partial(hooks.run_file, path, inputs))
         ends = reference.outputs
         if len(results) < len(ends):  # ONNX leaves out a None.
@@ -47,11 +51,12 @@ class Shipped:
             )
         pairs = zip(reversed(ends), reversed(results), strict=False)
         self._values = {end: value for end, value in pairs if isinstance(end, Node)}
-        self.dtypes = {
-            node: getattr(value, "dtype", None) if ops.is_tensor(node) else None
-            for node, value in self._values.items()
-        }
-        self._is_quantized = hooks.is_quantized(path)
+        coarsest = hooks.coarsest(path)
+        self._is_quantized = coarsest == torch.int8
+        self.dtypes = {node: getattr(x, "dtype", None) for node, x in self._values.items()}
+        if coarsest == torch.float16:
+            floats = (n for n, dtype in self.dtypes.items() if dtype and dtype.is_floating_point)
+            self.dtypes |= dict.fromkeys(floats, coarsest)
 
     def run(self, nodes: Collection[Node]) -> dict[Node, Any]:
         return {node: self._values[node] for node in nodes}

@@ -1,8 +1,10 @@
 """What a model writes to its buffers and inputs is a result too, though no op need be wrong."""
 
 import copy
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind
@@ -19,12 +21,13 @@ from .._source import place
 from .._whole.state import copies
 from ..backends import Eager
 from .exported import Exported
+from .hooked import Hooked
 from .probe import Probe
 
 #: A buffer's name, or an input's position.
 Key = str | int
-_GROSS = 0.25
-"""As a share of what the write changes. Smaller errors are those of ops, which are judged."""
+_FLOAT, _QUANTIZED = 1e-4, 0.25
+"""The error that is allowed in any case, as a share of what the write changes."""
 
 
 def judged(probe: Probe, backend: object, report: Report) -> Report:
@@ -32,8 +35,18 @@ def judged(probe: Probe, backend: object, report: Report) -> Report:
     theirs, unchecked = probe.candidate, report.unchecked
     model = theirs.model if isinstance(theirs, Exported) else probe.reference
     lost: list[Row] = []
+    # A written value may inherit the error of any op, which has been judged already.
+    inherited = max((row.error for row in report.rows if row.error < math.inf), default=0)
+    allowed = _QUANTIZED if probe.judge.quantized else max(3 * inherited, _FLOAT)
+    if probe.judge.quantized and (report.output_error or 0) > _QUANTIZED:
+        allowed = math.inf  # That is put down to a layer.
     if model is not probe.reference and not report.culprits:
-        lost += _lost_by_candidate(probe.reference, model, bool(probe.judge.quantized))
+        lost += _lost_by_candidate(probe.reference, model, allowed)
+    if isinstance(theirs, Hooked) and _writers(model):
+        ours, after = _writers(model), theirs.after_a_call()
+        lost += _differences(
+            model, after, dict.fromkeys(after), allowed, ours.keys() & after.keys()
+        )
     if why := getattr(backend, "drops_writes", ""):
         lost += _lost_by_backend(model, why)
     elif isinstance(theirs, Exported) and not isinstance(backend, Eager) and _writers(model):
@@ -83,21 +96,31 @@ def _row(node: Node, error: float, detail: str) -> Row:
     return Row((node.name,), str(node.target), where, error, error, True, detail)
 
 
-def _lost_by_candidate(reference: Model, candidate: Model, is_quantized: bool) -> Iterator[Row]:
+def _lost_by_candidate(reference: Model, candidate: Model, allowed: float) -> Iterator[Row]:
+    ours, theirs, slots = _writers(reference), _writers(candidate), _slots(reference)
+    after = {key: candidate.values[node] for key, node in _slots(candidate).items()}
+    keys = {key for key in (*ours, *theirs) if key in slots}
+    if not theirs.keys() <= slots.keys():  # Its buffers have other names.
+        keys &= after.keys()
+    if any(map(ops.is_random, reference.graph.nodes)):
+        keys -= ours.keys() & theirs.keys()
+    return _differences(reference, after | _after_a_call(candidate), theirs, allowed, keys)
+
+
+def _differences(
+    reference: Model,
+    after: Mapping[Key, torch.Tensor],
+    theirs: Mapping[Key, Any],
+    allowed: float,
+    keys: Collection[Key],
+) -> Iterator[Row]:
     """A row for each buffer or input that the candidate leaves otherwise than the reference."""
-    ours, theirs = _writers(reference), _writers(candidate)
-    slots, other_slots = _slots(reference), _slots(candidate)
-    may_differ = is_quantized or any(map(ops.is_random, reference.graph.nodes))
-    wanted, got = _after_a_call(reference), _after_a_call(candidate)
-    is_renamed = not theirs.keys() <= slots.keys()
-    for key in dict.fromkeys([*ours, *theirs]):
-        is_unknown = key not in slots or (is_renamed and key not in other_slots)
-        if is_unknown or (may_differ and key in ours and key in theirs):
-            continue
+    ours, slots, wanted = _writers(reference), _slots(reference), _after_a_call(reference)
+    for key in (key for key in slots if key in keys):
         before = reference.values[slots[key]]
-        unchanged = candidate.values[other_slots[key]] if key in other_slots else before
-        want, have = wanted.get(key, before), got.get(key, unchanged)
-        if _is_far(have, want, before, may_round=key in ours and key in theirs):
+        want, have = wanted.get(key, before), after.get(key, before)
+        both = key in ours and key in theirs
+        if _is_far(have, want, before, allowed if both else 0):
             what = _label(reference, key)
             detail = f"the candidate leaves other values in {what}"
             if key not in theirs:
@@ -107,14 +130,14 @@ def _lost_by_candidate(reference: Model, candidate: Model, is_quantized: bool) -
             yield _row(ours.get(key) or theirs[key], distance(have, want), detail)
 
 
-def _is_far(have: torch.Tensor, want: torch.Tensor, before: torch.Tensor, may_round: bool) -> bool:
+def _is_far(have: torch.Tensor, want: torch.Tensor, before: torch.Tensor, allowed: float) -> bool:
     if have.shape != want.shape or have.is_floating_point() != want.is_floating_point():
         return False  # It is kept in another form, as a quantized cache is.
     eps = torch.finfo(have.dtype).eps if have.is_floating_point() else 0
     b, w = numbers(before), numbers(want)
-    rounding = finite(w).abs() * eps * (4 if may_round else have.dtype != want.dtype)
+    rounding = finite(w).abs() * eps * (4 if allowed else have.dtype != want.dtype)
     gap = (difference(numbers(have, w), w) - rounding).clamp_(min=0)
-    return norm(gap) > _GROSS * norm(finite(difference(w, b)))
+    return norm(gap) > allowed * norm(finite(difference(w, b)))
 
 
 def _lost_by_backend(model: Model, why: str) -> Iterator[Row]:
@@ -132,8 +155,9 @@ def _lost_by_backend(model: Model, why: str) -> Iterator[Row]:
             yield _row(node, error, f"this write to {_label(model, key)} is lost: {why}")
 
 
-def explain_first_values(model: Model, verdicts: Mapping[Node, Verdict], fix: str) -> None:
-    """For a backend that stores no value for a buffer that is written."""
+def explain_first_values(model: Model, verdicts: Mapping[Node, Verdict], fix: str) -> bool:
+    """For a backend that stores no value for a buffer that is written. Is that a cause here?"""
+    is_cause = False
     slots = _slots(model)
     names = {slots[key]: key for key in _writers(model) if isinstance(key, str)}
     names = {
@@ -153,3 +177,5 @@ def explain_first_values(model: Model, verdicts: Mapping[Node, Verdict], fix: st
             which = " and ".join(f"`{names[read]}`" for read in lost)
             advice = fix.format(names=[read.name for read in names])
             verdict.detail = f"{which} starts as zeros, and not with its value: {advice}"
+            is_cause = True
+    return is_cause

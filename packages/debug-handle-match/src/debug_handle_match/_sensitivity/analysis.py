@@ -4,7 +4,7 @@ import bisect
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from .._errors import InputError, blaming
 from .._graph.model import Model
+from .._hooks.programs import map_tensors
 from .._judge.distance import decibels, distance
 from .._report.findings import KINDS, Layer
 from .._source import place
@@ -38,10 +39,13 @@ class Analysis:
         candidate: sources.Quantized,
         batches: list[list[Any]],
         metric: Metric | None = None,
+        higher_is_better: bool | None = None,
+        ends: Sequence[Node] | None = None,
     ) -> None:
+        """`ends` are the values to judge by, if those are not the outputs."""
         self._batches, self._metric = batches, metric
         self._layers = layers.group(*sources.find(reference, candidate))
-        self._simulation = Simulation(reference, self._layers.needs)
+        self._simulation = Simulation(reference, self._layers.needs, ends)
         self._sources = self._layers.needs.keys() - self._layers.repeats
         try:
             self._costs, self._expected = estimate(self._simulation, self._sources, batches)
@@ -50,10 +54,16 @@ class Analysis:
         if not (metric or floats(self._expected[0])):
             raise InputError("the model returns no floats, so pass a metric to judge it by")
         self._whole = self._measure(self._layers.needs)
-        self._refuse_unless_faithful(candidate)
+        self._refuse_unless_faithful(candidate, Simulation(reference, self._layers.needs))
         self._float = self._score(self._expected)[1]
-        #: 1 if a larger score is better.
-        self._sign = 1 if self._float >= self._whole[1] else -1
+        if higher_is_better is None:
+            # The quantized model may beat the float one by chance, but shuffled outputs won't.
+            shuffled = self._score(map(_shuffled, self._expected))[1] if metric else -math.inf
+            worse = (
+                shuffled if abs(shuffled - self._float) > 1e-6 * abs(shuffled) else self._whole[1]
+            )
+            higher_is_better = not metric or self._float >= worse
+        self._sign = 1 if higher_is_better else -1
 
     def plan(self) -> Plan:
         own = {h: [s for s in ss if s in self._sources] for h, ss in self._layers.sources.items()}
@@ -201,12 +211,13 @@ class Analysis:
         noise = statistics.fmean(noises)
         return noise, statistics.fmean(scores) if self._metric else decibels(noise**0.5)
 
-    def _refuse_unless_faithful(self, candidate: sources.Quantized) -> None:
+    @torch.no_grad()
+    def _refuse_unless_faithful(self, candidate: sources.Quantized, whole: Simulation) -> None:
         """With everything switched on, the simulation must be the quantized model."""
-        with torch.no_grad(), blaming("the quantized model fails on a batch"):
+        with blaming("the quantized model fails on a batch"):
             real = candidate.run(self._batches[0])
-        simulated = next(iter(self._outputs(self._layers.needs)))
-        if _noise(simulated, real) > max(_noise(real, self._expected[0]) / 4, 1e-8):
+        gap = _noise(whole.run(self._batches[0], self._layers.needs), real)
+        if gap > 1e-8 and gap > _noise(real, whole.run(self._batches[0], ())) / 4:
             raise InputError(
                 "the quantized model differs from the reference by more than quantization, or draws"
                 " random numbers. Call eval() on both, and use compare() to find a difference"
@@ -225,6 +236,14 @@ def _best(moves: list[Heads], gains: Mapping[Heads, float], done: Heads) -> Head
         return sum(gain for lacking, gain in found if lacking <= move) / len(move)
 
     return max(moves, key=worth)
+
+
+def _shuffled(outputs: list[Any]) -> list[Any]:
+    def shuffle(x: torch.Tensor) -> torch.Tensor:
+        order = torch.randperm(x.numel(), generator=torch.Generator().manual_seed(0))
+        return x.flatten()[order].view(x.shape)
+
+    return map_tensors(shuffle, outputs)
 
 
 def _noise(got: list[Any], want: list[Any]) -> float:

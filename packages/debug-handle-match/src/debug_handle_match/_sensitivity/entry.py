@@ -9,15 +9,17 @@ from torch.fx import GraphModule
 
 from .. import _files
 from .._errors import InputError, blaming
+from .._graph import ops
 from .._graph.export import exported
 from .._graph.model import Model, inputs
-from .._hooks.programs import flat_inputs, nest_outputs
+from .._hooks.programs import flat_inputs, map_tensors, nest_outputs
 from .._run.hooked import has_quantized_layers
 from .analysis import Analysis
 from .plan import Plan
-from .sources import Quantized
+from .sources import Quantized, is_packed
 
 
+@torch.inference_mode(False)
 def sensitivity(
     reference: ExportedProgram | torch.nn.Module,
     quantized: ExportedProgram | torch.nn.Module,
@@ -25,6 +27,7 @@ def sensitivity(
     metric: Callable[[Any, Any], Any] | None = None,
     *,
     targets: Iterable[Any] | None = None,
+    higher_is_better: bool | None = None,
 ) -> Plan:
     """Rank the layers of a quantized model by what each costs its output.
 
@@ -33,9 +36,9 @@ def sensitivity(
             its nodes.
         quantized: The result of `convert_pt2e`, or a module after torchao's `quantize_`.
         batches: Each is a tensor, a tuple of arguments or a dict of keywords.
-        metric: `metric(output, expected)` gives a number for one batch. A larger one may be better
-            or worse. By default, the SQNR of the outputs.
+        metric: `metric(output, expected)` gives a number for one batch. By default, the SQNR.
         targets: The `expected` of each batch, such as its labels. By default, the float output.
+        higher_is_better: Of the metric. By default, it is seen from what shuffled outputs score.
 
     Raises:
         InputError: An argument is wrong, or the two are not the same model.
@@ -60,7 +63,9 @@ def sensitivity(
         raise InputError("batches must be a list of batches. For one, pass [batch]")
     if not (calls := [inputs(reference, batch, {}) for batch in batches]):
         raise InputError("there are no batches")
-    labels = None if targets is None else list(targets)
+    calls = map_tensors(lambda x: x.clone() if x.is_inference() else x, calls)
+    with blaming("targets must be a list"):
+        labels = None if targets is None else list(targets)
     if labels is not None and (metric is None or len(labels) != len(calls)):
         raise InputError(f"targets need a metric, and one entry for each of {len(calls)} batches")
 
@@ -81,7 +86,11 @@ def sensitivity(
         with blaming("the metric fails"):
             return float(metric(nest_outputs(ours.program, got), expected))  # type: ignore[misc]
 
-    return Analysis(ours, Quantized(theirs), flat, score if metric else None).plan()
+    if any(map(ops.is_quantized, ours.graph.nodes)) or any(map(is_packed, ours.values.values())):
+        raise InputError("the reference is quantized. The float model comes first")
+    with blaming("the two models can't be compared layer by layer"):
+        measure = score if metric else None
+        return Analysis(ours, Quantized(theirs), flat, measure, higher_is_better).plan()
 
 
 def _is_aten(model: object) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .._judge.distance import finite, norm
+from .._judge.distance import signal
 from .layers import Source
 from .simulation import Errors, Simulation
 
@@ -82,6 +82,6 @@ def _add_batch(
     passes = min(math.ceil(_DRAWS / (samples * batches)), _MOST_PASSES)
     for _ in range(passes if ends else 0):
         signs = [torch.randint(2, x.shape, generator=generator).to(x) * 2 - 1 for x in ends]
-        probes = [v / (norm(finite(x.detach())) or 1) for v, x in zip(signs, ends, strict=True)]
+        probes = [v / (signal(x.detach().float()) or 1) for v, x in zip(signs, ends, strict=True)]
         torch.autograd.grad(ends, anchor, probes, retain_graph=True, allow_unused=True)
     return outputs

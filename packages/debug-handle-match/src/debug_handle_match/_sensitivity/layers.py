@@ -10,10 +10,13 @@ from dataclasses import dataclass, field
 from torch.fx import Node
 
 from .._graph import ops
+from .._source import place
 from .sources import Quantizer, Weights
 
 Source = Quantizer | Weights
 _FUSED = {"batch_norm", "clamp", "hardtanh", "relu", "relu6"}
+#: pt2e's quantizers hand an input's quantizer on to the results of these.
+_SHARING = {"adaptive_avg_pool2d", "hardtanh", "mean", "relu"}
 _SELECTING = {"clone", "max_pool1d", "max_pool2d", "max_pool3d"}
 
 
@@ -35,8 +38,13 @@ class Layers:
 def group(quantizers: list[Quantizer], weights: list[Weights]) -> Layers:
     layers = Layers()
     heads: dict[Node, Node] = {}
+    # A module that is called several times is quantized in all of its calls, or in none.
+    calls: defaultdict[object, set[Node]] = defaultdict(set)
+    siblings: dict[Node, set[Node]] = {}
     for source in weights:
-        head = next((n for n in source.nodes if _reads_weight(n)), source.nodes[0])
+        head = next((n for n in source.nodes if _weights(n, source)), source.nodes[0])
+        siblings[head] = calls[place(head).module, _weights(head, source) or head]
+        siblings[head].add(head)
         heads |= dict.fromkeys(source.nodes, head)
         layers.sources[head].append(source)
         layers.needs[source] = frozenset([head])
@@ -63,9 +71,13 @@ def group(quantizers: list[Quantizer], weights: list[Weights]) -> Layers:
         if first.is_static and (maker := _maker(first.value, heads)):
             needed.insert(0, maker)
         owner = next(iter(needed or readers), first.value)
+        if first.value in read_by and _inherits(first, read_by[first.value]):
+            needed += sorted(layers.needs.get(read_by[first.value], ()))
         layers.nodes[owner].update([owner, *filter(_only_moves, readers)])
         layers.sources[owner] += chain
         layers.needs |= dict.fromkeys(chain, frozenset(needed or [owner]))
+    for each, needs in layers.needs.items():
+        layers.needs[each] = needs.union(*(siblings.get(head, ()) for head in needs))
     for node, head in heads.items():
         if head is not node or not _only_moves(node) or node in layers.sources:
             layers.nodes[head].add(node)
@@ -84,8 +96,20 @@ def _maker(value: Node, heads: dict[Node, Node]) -> Node | None:
     return heads[value]
 
 
-def _reads_weight(node: Node) -> bool:
-    return any(read.op == "placeholder" for read in node.all_input_nodes) and ops.is_tensor(node)
+def _inherits(output: Quantizer, source: Quantizer) -> bool:
+    """Whether an op's result is quantized for as long as its input is, whatever a filter says."""
+    op = output.value
+    is_alone = len([node for node in op.all_input_nodes if ops.is_tensor(node)]) == 1
+    return (
+        output.is_static
+        and is_alone
+        and (ops.name(op) in _SHARING or _grid(output) == _grid(source))
+    )
+
+
+def _weights(node: Node, source: Weights) -> frozenset[Node]:
+    placeholders = frozenset(read for read in node.all_input_nodes if read.op == "placeholder")
+    return placeholders.difference(value for value, _ in source.inputs)
 
 
 def _only_moves(node: Node) -> bool:

@@ -18,8 +18,10 @@ Visit = Callable[[Source, torch.Tensor, Errors], torch.Tensor]
 
 
 class Simulation:
-    def __init__(self, model: Model, sources: Collection[Source]) -> None:
-        self.model = model
+    def __init__(
+        self, model: Model, sources: Collection[Source], ends: Sequence[Node] | None = None
+    ) -> None:
+        self.model, self._ends = model, ends
         self._weights = {s.nodes[-1]: s for s in sources if isinstance(s, Weights)}
         self._quantizers = {
             (s.value, reader): s
@@ -30,6 +32,7 @@ class Simulation:
         self._reads = {node: node.all_input_nodes for node in model.graph.nodes}
         for node, source in self._weights.items():
             self._reads[node] = [*self._reads[node], *(value for value, _ in source.inputs)]
+        self._reads[model.graph.output_node()] += ends or ()
         self._uses = Counter(read for reads in self._reads.values() for read in reads)
 
     def run(self, inputs: Sequence[Any], on: Collection[Source], visit: Visit | None = None) -> Any:
@@ -56,6 +59,8 @@ class Simulation:
         for node, reads in self._reads.items():
             reader = lambda value, node=node: read(node, value)  # noqa: E731
             source = self._weights.get(node)
+            if node.op == "output" and self._ends:
+                return list(map(reader, self._ends))
             if node.op == "output":
                 return model.returned(map_arg(node.args[0], reader))
             if node.op == "get_attr":

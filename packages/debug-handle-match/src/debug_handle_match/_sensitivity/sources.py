@@ -238,10 +238,10 @@ def _same(ours: Mapping[Node, Any], theirs: Mapping[Node, Any]) -> bool:
 
 
 def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a is b or (not _is_packed(b) and a.dtype == b.dtype and torch.equal(a, b))
+    return a is b or (not is_packed(b) and a.dtype == b.dtype and torch.equal(a, b))
 
 
-def _is_packed(x: object) -> bool:
+def is_packed(x: object) -> bool:
     """Whether it is one of torchao's tensor subclasses."""
     return hasattr(x, "__tensor_flatten__")
 
@@ -250,7 +250,7 @@ def _with_float_inputs(
     source: Weights, weights: Mapping[Node, Any], reference: Model, candidate: Quantized
 ) -> Callable[..., Any] | None:
     """The reference's ops on the candidate's weights, for ops that have no dequantize in them."""
-    packed = {candidate.names[n]: x for n, x in source.apply.constants.items() if _is_packed(x)}
+    packed = {candidate.names[n]: x for n, x in source.apply.constants.items() if is_packed(x)}
     swaps = {n: packed[name] for n in weights if (name := reference.specs[n].target) in packed}
     if not swaps or not any(map(ops.quantizes, source.apply.nodes)):
         return None
