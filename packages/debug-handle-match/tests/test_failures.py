@@ -51,7 +51,8 @@ def test_where_there_is_no_fork(net, monkeypatch):
 
     def backend(program, inputs):
         outputs = backends.Eager()(program, inputs)
-        return os.abort() if len(outputs) == 1 and "cos" in str(program.graph) else outputs
+        has_cos = program.graph.find_nodes(op="call_function", target=torch.ops.aten.cos.default)
+        return os.abort() if len(outputs) == 1 and has_cos else outputs
 
     report = compare(lambda x: x.sin().cos(), (torch.ones(2),), backend=backend)
     assert [row.nodes for row in report.culprits] == [("cos",)]

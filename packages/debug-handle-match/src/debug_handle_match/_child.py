@@ -5,6 +5,7 @@ can't work, as on a machine with a GPU, a fresh Python is started and sent the j
 """
 
 import contextlib
+import importlib
 import os
 import pickle
 import signal
@@ -16,6 +17,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import IO, Any, TypeVar
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -181,7 +183,10 @@ class _Pickler(cloudpickle.Pickler):
             if held is not value:
                 layout = value.storage_offset(), tuple(value.shape), value.stride()
                 return _tensor, (held, value.dtype, layout, value.requires_grad)
-        return super().reducer_override(value)
+        # cloudpickle refuses torch's own kinds of module, such as `torch.ops`.
+        if isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value:
+            return importlib.import_module, (value.__name__,)
+        return programs.reduce_op(value) or super().reducer_override(value)
 
 
 def _tensor(

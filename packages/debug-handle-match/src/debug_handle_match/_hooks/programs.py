@@ -2,6 +2,7 @@
 
 import functools
 import io
+import operator
 import tempfile
 import types
 from collections.abc import Mapping, Sequence
@@ -47,6 +48,12 @@ def reduce(program: ExportedProgram) -> tuple[Any, tuple[Any, ...]]:
         return around, (program.graph_module, program.example_inputs[0])
     torch.export.save(program, file := io.BytesIO())
     return load, (io.BytesIO(file.getvalue()),)
+
+
+def reduce_op(value: object) -> tuple[Any, tuple[Any, ...]] | None:
+    """How to pickle an operator, if this is one."""
+    is_op = isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    return (operator.attrgetter(str(value)), (torch.ops,)) if is_op else None
 
 
 def flat_inputs(
