@@ -1,17 +1,21 @@
 """`compare` on what `torch.compile` really runs. The faults are planted in real compiler stages."""
 
 import copy
+import dataclasses
 import random
 import runpy
 import subprocess
 import sys
+import time
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from debug_handle_match import BackendError, InputError, backends, compare
 from torch import nn
 from torch._inductor import decomposition, lowering
+from torch.utils.checkpoint import checkpoint
 
 aten = torch.ops.aten
 
@@ -32,6 +36,8 @@ def doubling(name, lowered):
 twice = doubling("twice", lambda x: lowering.mul(x, 2.01))
 thrice = doubling("thrice", lambda x: lowering.mul(x, 3))
 refused = doubling("refused", lambda x: 1 / 0)
+aliasing = doubling("aliasing", lambda x: x)
+unsigned = doubling("unsigned", lambda x: lowering.mul(lowering.abs(x), 2))
 
 
 class Double(torch.autograd.Function):
@@ -306,3 +312,199 @@ def test_a_wrong_gradient_in_a_random_graph_is_the_only_culprit(seed):
     x = torch.randn(16, 16, dtype=[torch.float32, torch.bfloat16][seed], requires_grad=True)
     report = compare(f, (x,), backend="inductor")
     assert [row.nodes for row in report.culprits] == [("autograd_function_apply_backward",)], report
+
+
+def check(function, *args, **options):
+    return compare(function, args or None, backend="inductor", **options)
+
+
+def pick(x):
+    """A view, which needs no kernel. Tracing takes another one."""
+    return x[1] if torch.compiler.is_compiling() else x[0]
+
+
+@dataclasses.dataclass(slots=True)
+class Box:
+    value: object
+
+
+class Keeper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self._cache, self._steps, self.log, self.array = None, 0, [], np.zeros(4, "f")
+
+    def private_tensor(self, x):
+        self._cache = pick(x)
+
+    def private_count(self, x):
+        self._steps += not torch.compiler.is_compiling()
+
+    def compiled_count(self, x):
+        self._steps += torch.compiler.is_compiling()
+
+    def appended_number(self, x):
+        self.log.append(2.0 if torch.compiler.is_compiling() else 1.0)
+
+    def other_dtype(self, x):
+        self._cache = x.double() if torch.compiler.is_compiling() else x
+
+    def written_array(self, x):
+        self.array[:] = pick(x).numpy()
+
+    def slotted_output(self, x):
+        return Box(pick(x))
+
+    def string(self, x):
+        return x.t(), "cat" if torch.compiler.is_compiling() else "dog"
+
+    def shared_memory(self, x):
+        return x.t() if torch.compiler.is_compiling() else x.t().clone()
+
+
+@pytest.mark.parametrize(
+    ("method", "wrong"),
+    [
+        ("private_tensor", "_cache"),
+        ("private_count", "_steps"),
+        ("compiled_count", "_steps"),
+        ("appended_number", "log[0]"),
+        pytest.param("other_dtype", "_cache", marks=pytest.mark.thorough),
+        pytest.param("written_array", "array", marks=pytest.mark.thorough),
+        ("slotted_output", "output.value"),
+        ("string", "output[1]"),
+        ("shared_memory", "output"),
+    ],
+)
+def test_a_wrong_result_is_found_and_its_script_fails(method, wrong, tmp_path):
+    report = check(getattr(Keeper(), method), torch.randn(2, 4))
+    (row,) = report.culprits
+    assert f"{wrong} is wrong" in row.detail
+    report.reproduce(path := tmp_path / "bug.py")
+    with pytest.raises(AssertionError):
+        exec(path.read_text(), {})
+    exec(path.read_text().replace("torch.compiler.is_compiling()", "False"), {})
+
+
+def test_state_that_a_later_call_writes_over():
+    box = Box(None)
+
+    def f(x):
+        box.value = pick(x)
+
+    report = check(f, calls=[(torch.randn(2, 4),), (torch.ones(2, 4),)], isolate=False)
+    assert "box.value after call 0 is wrong" in report.culprits[0].detail and box.value is None
+
+
+@pytest.mark.thorough
+def test_gradients_are_checked_after_autograd_grad():
+    weight = torch.randn(4, requires_grad=True)
+
+    def f(x):
+        loss = x.sin().sum()
+        (slope,) = torch.compiler.disable(torch.autograd.grad)(loss, x)
+        return loss, slope * (weight.detach() if torch.compiler.is_compiling() else weight)
+
+    (row,) = check(f, torch.randn(4, requires_grad=True)).culprits
+    assert "the gradient of weight is wrong" in row.detail
+
+
+@pytest.mark.thorough
+def test_small_elements_do_not_hide_behind_large_ones():
+    def f(x):
+        return x.exp() + (1e-3 if torch.compiler.is_compiling() else 0)
+
+    assert check(f, torch.linspace(-9, 6, 16)).culprits
+
+
+@pytest.mark.thorough
+def test_a_lowering_that_returns_its_input():
+    (row,) = check(lambda x: aliasing(x), torch.zeros(4)).culprits
+    assert row.nodes == ("aliasing",) and "shares memory" in row.detail
+
+
+def test_what_cannot_be_judged_is_refused():
+    data = iter(torch.randn(99, 4))
+    with pytest.raises(InputError, match="the iterator data"):
+        check(lambda x: x + next(data), torch.ones(4))
+    with pytest.raises(InputError, match="backend eager"):
+        check(torch.compile(lambda x: x.t(), backend="eager"), torch.ones(4))
+
+
+def test_a_healthy_method_that_is_compiled_times_itself_and_repeats_a_tensor():
+    class Timed:
+        @torch.compile
+        def step(self, x):
+            start = time.perf_counter()
+            self.seconds = time.perf_counter() - start
+            y = x.t()
+            return y, (y.view_as(y) if torch.compiler.is_compiling() else y)
+
+    report = check(Timed().step, torch.randn(2, 4))
+    assert not report.culprits and report.output_error == 0
+    assert any(line.startswith("seconds") for line in report.unchecked)
+
+
+def test_numpy_draws_the_same_numbers_on_both_sides():
+    report = check(lambda x: (x.t(), torch.from_numpy(np.random.rand(4))), torch.ones(2))
+    assert not report.culprits and "numpy.random" in str(report)
+
+
+@pytest.mark.thorough
+def test_a_checkpoint_with_dropout_is_not_blamed_for_another_fault():
+    def f(x):
+        y = checkpoint(lambda a: F.dropout(a.sin()) * a, x, use_reentrant=False)
+        torch._dynamo.graph_break()
+        return twice(y.detach()), y
+
+    report = check(f, torch.randn(16, requires_grad=True))
+    assert [(row.nodes[-1], row.stage) for row in report.culprits] == [("twice", "codegen")]
+
+
+@pytest.mark.thorough
+def test_layers_that_share_a_graph():
+    class Layer(nn.Module):
+        def forward(self, x):
+            torch._dynamo.graph_break()
+            return unsigned(x) - 5
+
+    report = check(nn.Sequential(Layer(), Layer()), torch.rand(8))
+    assert [row.module for row in report.culprits] == ["1"] and not report.notes
+
+
+@pytest.mark.thorough
+def test_a_module_that_is_compiled_in_place(net):
+    model = net(lambda m, x: x.sigmoid() * x + x)
+    model.compile(options={"post_grad_custom_post_pass": subtract_instead})
+    (row,) = check(model, torch.randn(8)).culprits
+    assert (row.nodes, row.stage) == (("mul", "add"), "inductor_pass")
+
+
+@pytest.mark.thorough
+def test_the_script_of_a_step_that_clears_its_gradients(tmp_path):
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(x):
+        (model(x).sum() * (2 if torch.compiler.is_compiling() else 1)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    assert fails(check(step, torch.randn(2, 4)), tmp_path / "bug.py")
+
+
+def test_a_script_that_would_pass_is_refused(tmp_path):
+    def f(x):
+        return x[int(torch.compiler.is_compiling() and globals()["__name__"] != "quoted")]
+
+    with pytest.raises(InputError, match="does not show in a script"):
+        check(f, torch.randn(2, 4)).reproduce(tmp_path / "bug.py")
+
+
+@pytest.mark.thorough
+def test_a_script_for_the_second_culprit_names_a_global_pass(tmp_path):
+    def f(x):
+        return twice(x), x.sin() * (2 if torch.compiler.is_compiling() else 1)
+
+    with torch._inductor.config.patch(post_grad_custom_post_pass=subtract_instead):
+        assert fails(check(f, torch.randn(8)), path := tmp_path / "bug.py")
+    assert "post_grad_custom_post_pass" in path.read_text()

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from .._graph import cut
-from .._hooks.compiler import Compiler, afresh, in_place_of_inductor
+from .._hooks.compiler import Compiler, afresh, faithful_checkpoints, in_place_of_inductor
 from .._hooks.dispatch import unwatched, version
 from .._hooks.programs import leaves
-from .._whole.locator import name_modules
+from .._whole.locator import module_stacks
 from .._whole.program import Modes
 from .._whole.state import copies
 
@@ -37,6 +37,13 @@ class GraphCall:
     written: set[int] = field(default_factory=set)
     #: By position, the gradient that each output was given.
     tangents: dict[int, torch.Tensor] = field(default_factory=dict)
+    #: The modules that each node ran in. Layers of one class may share a graph.
+    stacks: dict[Node, Any] = field(default_factory=dict)
+
+    def label(self) -> None:
+        """Make the graph's nodes name the modules of this call."""
+        for node, stack in self.stacks.items():
+            node.meta["nn_module_stack"] = stack
 
     @property
     def uses_half(self) -> bool:
@@ -82,7 +89,7 @@ class Capture:
 
     @contextlib.contextmanager
     def __call__(self, function: Any) -> Iterator[Any]:
-        def backend(module: GraphModule) -> Any:
+        def backend(module: GraphModule, _: Any) -> Any:
             held = functools.cache(lambda: _lift_tensors(module))  # Dynamo is not done with it yet.
             return lambda *given: self._run(module, *given, *held())
 
@@ -99,6 +106,9 @@ class Capture:
                 return interpret(module, inputs)
         with unwatched():
             call = GraphCall(module, Modes.current(), is_first, copies(list(inputs)))
+        call.stacks = module_stacks((n for g in _graphs(module) for n in g.nodes), self._modules)
+        if is_first:
+            call.label()
         self.calls.append(call)
         inner = {
             i: version(x) for i, x in enumerate(inputs) if torch.is_tensor(x) and not x.is_leaf
@@ -111,10 +121,12 @@ class Capture:
         return outputs
 
     def _label(self, module: GraphModule) -> None:
-        graphs = [sub.graph for sub in module.modules() if isinstance(sub, GraphModule)]
-        name_modules((node for graph in graphs for node in graph.nodes), self._modules)
-        for node in (node for graph in graphs for node in cut.calls(graph)):
+        for node in (node for graph in _graphs(module) for node in cut.calls(graph)):
             node.meta["call_name"] = self._names.of(node, function_name(node))
+
+
+def _graphs(module: GraphModule) -> list[Graph]:
+    return [sub.graph for sub in module.modules() if isinstance(sub, GraphModule)]
 
 
 def _lift_tensors(module: GraphModule) -> list[torch.Tensor]:
@@ -132,7 +144,8 @@ def _lift_tensors(module: GraphModule) -> list[torch.Tensor]:
 def interpret(module: GraphModule, inputs: Any) -> Any:
     interpreter = Interpreter(module)
     interpreter.extra_traceback = False
-    return interpreter.run(*inputs)
+    with faithful_checkpoints():
+        return interpreter.run(*inputs)
 
 
 @torch.compiler.disable

@@ -115,7 +115,8 @@ class Case:
     def yardstick(self, limits: Limits) -> Yardstick:
         args = tuple(self._inputs.values())
         program = Program(self._source.function(), [(args, {})], self.backward, self.call.modes)
-        program.overwrites = self.overwrite
+        # Inside a graph, a value may well share the memory of the one that it comes from.
+        program.overwrites, program.watches_memory = self.overwrite, False
         program.dynamic = list(map(self._dynamic.get, self._inputs))
         return Yardstick(program, limits)
 

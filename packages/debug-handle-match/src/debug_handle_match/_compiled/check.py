@@ -1,5 +1,6 @@
 """Compare what `torch.compile` really runs with the user's eager run, and find what is at fault."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -11,11 +12,12 @@ from torch.fx import Node
 from tqdm.auto import tqdm
 
 from .._child import Children
-from .._errors import BackendError, summary
+from .._errors import BackendError, Crash, summary
 from .._graph import cut
+from .._hooks.compiler import numpy_stream
 from .._report import script
 from .._report.findings import Row, Unmatched
-from .._report.quote import quote
+from .._report.quote import objection, quote
 from .._report.report import Report
 from .._run.exported import Exported
 from .._run.probe import Probe
@@ -23,12 +25,13 @@ from .._run.search import HIDDEN
 from .._source import place
 from .._whole import diverge
 from .._whole.program import NO_GRADIENTS, Program
-from .._whole.yardstick import Yardstick
+from .._whole.yardstick import Outcome, Yardstick, listed
 from . import case, joint
 from .capture import Capture, GraphCall, Names, interpret
 from .case import Attempt, Bench, Finding
 
 _RANDOM = "Inductor's own random numbers: to be comparable, random ops ran on eager's kernels."
+_NUMPY = "Dynamo's version of numpy.random: to be comparable, NumPy itself drew the numbers."
 _UNCONFIRMED = (
     "over the op's usual tolerance, but no more than rounding explains when it runs alone"
 )
@@ -70,7 +73,13 @@ class Check:
         self.bar.set_description("running in eager")
         is_wanted = self.program.backward
         yardstick = Yardstick(self.program, self.bench.limits)
+        yardstick.require_repeatable()
         self.unchecked += [NO_GRADIENTS] * (not is_wanted) + yardstick.unchecked
+        with numpy_stream() if self.program.draws_in_numpy else contextlib.nullcontext():
+            return self._against(yardstick, name)
+
+    def _against(self, yardstick: Yardstick, name: str) -> Report:
+        self.unchecked += [_NUMPY] * self.program.draws_in_numpy
         if self.program.draws:
             compiler = dataclasses.replace(self.bench.compiler, extra={"fallback_random": True})
             self.bench = dataclasses.replace(self.bench, compiler=compiler)
@@ -88,6 +97,11 @@ class Check:
             except BackendError as error:
                 whole = Attempt.failed(error)
         self.bar.update()
+        if unjudged := whole.outcome.unjudged:
+            self.unchecked.append(
+                f"{listed(unjudged)}, where the runs differ, as a library's bookkeeping or a number"
+                " in a string may."
+            )
         if not capture.calls:
             self.notes.append("Dynamo compiled no graph, so the function ran in eager.")
         self.bar.set_description("narrowing the fault")
@@ -119,14 +133,23 @@ class Check:
         try:
             outcome = yardstick.judge(self.program.run(capture))
         except Exception as error:
-            row, atol = diverge.raised(self.program, error), 0.0
-        else:
-            if not outcome.misses:
-                return None
-            row = diverge.culprit(self.program, self._capture(), outcome, "dynamo")
-            atol = outcome.atol
-        self.script = quote(self.program, self.bench.compiler, row, atol)
+            self._quote(row := diverge.raised(self.program, error), None)
+            return row
+        if not outcome.misses:
+            return None
+        row = diverge.culprit(self.program, self._capture(), outcome, "dynamo")
+        self._quote(row, outcome)
         return row
+
+    def _quote(self, row: Row, outcome: Outcome | None) -> None:
+        """Keep a script with the user's own source, if it is seen to fail."""
+        if isinstance(self.script, script.Script):
+            return
+        self.script = written = quote(self.program, self.bench.compiler, row, outcome)
+        if isinstance(written, script.Script):
+            job = functools.partial(objection, written, self.bench.compiler)
+            with self.program.restored(), contextlib.suppress(Crash):  # That is a failure too.
+                self.script = self.bench.children.run(job, here=True) or written
 
     def _examine(self, call: GraphCall) -> None:
         """Give each call of the graph a row, from a compilation that exposes its values."""
@@ -188,15 +211,19 @@ class Check:
         if found:
             stage = self.bench.stage(found.yardstick, found.fault)
             small = case.narrow(self.bench, found, stage)
+            small.case.call.label()
             row = self._backed(_region(small.case.calls, small.fault), small, stage)
-            self.notes += [HIDDEN] * (not whole.failure)
+            if small.case.overwrite:  # What the case shows is only the effect of our own write.
+                row = dataclasses.replace(row, detail=whole.describe())
+            # Only the first call of a graph has had its values exposed.
+            is_hidden = small.case.call.is_first and not small.case.overwrite
+            self.notes += [HIDDEN] * (is_hidden and not whole.failure)
         else:
             stage = self.bench.stage(yardstick, whole)
             for index, row in self._unconfirmed.items():  # It may be unable to stand alone.
                 self.rows[index] = row = dataclasses.replace(row, stage=stage)
-                self.script = self.script or quote(
-                    self.program, self.bench.compiler, row, whole.outcome.atol
-                )
+                if self.script is None:
+                    self._quote(row, None if whole.failure else whole.outcome)
             if self._unconfirmed:
                 return
             nodes = [node for c in calls if c.is_first for node in cut.calls(c.module.graph)]
@@ -206,7 +233,7 @@ class Check:
                     self.program, self.bench.up_to(stage).compiler, whole.outcome, stage
                 )
             self.notes.append("No graph shows the fault when it is compiled alone.")
-            self.script = quote(self.program, self.bench.compiler, row, whole.outcome.atol)
+            self._quote(row, None if whole.failure else whole.outcome)
         covered = [i for i, other in enumerate(self.rows) if set(other.nodes) <= set(row.nodes)]
         self.rows.insert(max(covered, default=len(self.rows) - 1) + 1, row)
         self.rows = [other for index, other in enumerate(self.rows) if index not in covered]
@@ -223,7 +250,8 @@ class Check:
     def _backed(self, row: Row, found: Finding, stage: str) -> Row:
         operands = found.case.operands(found.yardstick, found.fault)
         row = dataclasses.replace(row, stage=stage, operands=operands)
-        self.script = self.script or found.case.script(self.bench, found.fault, script.title(row))
+        if not isinstance(self.script, script.Script):
+            self.script = found.case.script(self.bench, found.fault, script.title(row))
         return row
 
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import importlib
+import inspect
 import sys
 import types
 import warnings
@@ -13,9 +15,13 @@ from unittest import mock
 import torch
 from torch.fx import GraphModule
 
+from .._errors import InputError
+
 #: The stages after Dynamo, in order. Compiling "up to" one runs the graph that it leaves in eager.
 STAGES = ("aot_autograd", "decomposition", "inductor_pass", "codegen")
 _CONFIGS = ("torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")
+#: The homes of the functions that Dynamo's checkpoint op runs.
+_TRACED = ("torch._higher_order_ops", "torch.fx")
 _PRECISIONS = ("cuda.matmul", "cudnn.conv", "mkldnn.matmul", "mkldnn.conv")
 
 
@@ -34,10 +40,11 @@ class Compiler:
 
         settings = dict(self.settings)
         patches = dict(self.extra or {})
+        staged: Any = contextlib.nullcontext()
         if self.stage != "codegen":
             patches |= self.options | {"fx_graph_cache": False}
-            settings = self.tracing | {"backend": _backend(self.stage)}
-        with afresh(), config.patch(patches):
+            settings, staged = self.tracing, in_place_of_inductor(_backend(self.stage))
+        with afresh(), config.patch(patches), staged:
             yield torch.compile(function, **settings)
 
     @property
@@ -76,7 +83,8 @@ def _backend(stage: str) -> Any:
 
     if stage == "inductor_pass":
         return functools.partial(compile_fx, inner_compile=_after_passes)
-    return "aot_eager" if stage == "aot_autograd" else "aot_eager_decomp_partition"
+    name = "aot_eager" if stage == "aot_autograd" else "aot_eager_decomp_partition"
+    return torch._dynamo.lookup_backend(name)
 
 
 def _after_passes(module: GraphModule, inputs: Any, **kwargs: Any) -> Any:
@@ -119,15 +127,43 @@ def forcing_eager() -> Iterator[None]:
         return compiled
 
     original = torch.compile
-    with torch.compiler.set_stance("force_eager"), mock.patch.object(torch, "compile", compile):
+    patch = mock.patch.object(torch, "compile", compile)
+    with torch.compiler.set_stance("force_eager"), patch, faithful_checkpoints():
         yield
 
 
-def in_place_of_inductor(backend: Callable[[GraphModule], Any]) -> Any:
+def faithful_checkpoints() -> Any:
+    """A context in which a checkpoint in one of Dynamo's graphs draws the same numbers again.
+
+    Dynamo's op leaves that to AOTAutograd, so in eager its gradients are wrong after a dropout.
+    """
+    from torch.utils import checkpoint
+
+    def steps(function: Any, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(function, *args, **kwargs)
+        if str(getattr(function, "__module__", "")).startswith(_TRACED):
+            given.arguments["preserve_rng_state"] = True
+        return original(*given.args, **given.kwargs)
+
+    name = "_checkpoint_without_reentrant_generator"
+    name += "_impl" * hasattr(checkpoint, f"{name}_impl")  # Newer versions call this one.
+    original = getattr(checkpoint, name)
+    return mock.patch.object(checkpoint, name, steps)
+
+
+def numpy_stream() -> Any:
+    """A context in which Dynamo leaves `numpy.random` to NumPy, and does not draw with torch."""
+    return torch._dynamo.config.patch(use_numpy_random_stream=True)
+
+
+def in_place_of_inductor(backend: Callable[[GraphModule, Any], Any]) -> Any:
     """A context that also reaches the functions that the user has compiled, inside this one."""
 
-    def call(_: Any, module: GraphModule, *__: Any, **___: Any) -> Any:
-        return backend(module)
+    from torch._inductor import config
+
+    def call(wrapper: Any, module: GraphModule, inputs: Any, **_: Any) -> Any:
+        with config.patch(wrapper.config):
+            return backend(module, inputs)
 
     return mock.patch.object(torch._TorchCompileInductorWrapper, "__call__", call)
 
@@ -136,6 +172,11 @@ def uncompiled(function: Any) -> Any:
     """What `torch.compile` was given, if `function` is its result."""
     from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
 
+    if isinstance(function, types.MethodType):
+        inner = uncompiled(function.__func__)
+        return (
+            function if inner is function.__func__ else types.MethodType(inner, function.__self__)
+        )
     return function._orig_mod if isinstance(function, OptimizedModule) else innermost_fn(function)
 
 
@@ -144,6 +185,9 @@ def settings_of(function: Any) -> dict[str, Any]:
     from torch._dynamo.eval_frame import OptimizeContext
     from torch._inductor import config
 
+    if isinstance(function, torch.nn.Module):  # `Module.compile` keeps its result here.
+        function = function._compiled_call_impl or function
+    function = function.__func__ if isinstance(function, types.MethodType) else function
     if uncompiled(function) is function:
         return {}
     context = getattr(function, "dynamo_ctx", None)
@@ -152,6 +196,14 @@ def settings_of(function: Any) -> dict[str, Any]:
         context = next((value for value in cells if isinstance(value, OptimizeContext)), None)
     if context is None:
         return {}
+    backend: Any = context.callback
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    if isinstance(backend, torch._TorchCompileWrapper):
+        raise InputError(
+            f"the reference is compiled with the backend {backend.compiler_name}, which is not"
+            " Inductor. To check it on Inductor, pass it as it was before torch.compile"
+        )
     with warnings.catch_warnings(action="ignore"):
         usual = config.get_config_copy()
     options = {k: v for k, v in (context.compiler_config or {}).items() if v != usual.get(k, v)}
@@ -188,6 +240,21 @@ def switches() -> str:
         if precision != ("tf32" if name == "cudnn.conv" else "none"):
             lines += ["import torch", f"torch.backends.{name}.fp32_precision = {precision!r}"]
     return "\n".join(dict.fromkeys(lines))
+
+
+def custom_passes() -> list[str]:
+    """Inductor's options that have been set to functions, which `switches` can't write."""
+    config: Any = importlib.import_module("torch._inductor.config")
+    unset = (key for key, entry in config._config.items() if entry.default is None)
+    with warnings.catch_warnings(action="ignore"):
+        values = {key: getattr(config, key) for key in unset}
+    return [key for key, value in values.items() if not is_literal(value)]
+
+
+def options_set(options: Mapping[str, Any]) -> Any:
+    from torch._inductor import config
+
+    return config.patch(dict(options))
 
 
 def is_literal(value: Any) -> bool:

@@ -6,76 +6,147 @@ before them: an import, a constant, a tensor, or an object with its attributes.
 
 import ast
 import inspect
+import re
 import sys
+import tempfile
 import textwrap
 import types
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from .._errors import summary
-from .._hooks.compiler import Compiler, is_literal, switches
+from .._hooks.compiler import Compiler, afresh, is_literal, options_set, switches
 from .._whole.program import Program
 from .._whole.state import global_names, is_users
+from .._whole.yardstick import Outcome
 from . import script
 from .findings import Row
 
 _CHECK = """\
+def at(value, *steps):
+    for step in steps:
+        if isinstance(step, str):
+            value = getattr(value, step, None)
+        elif isinstance(value, dict):
+            value = value.get(step[0])
+        else:
+            value = value[step[0]] if step[0] < len(value or ()) else None
+    return value
+
+
 def run(wrap):
-    torch.manual_seed(0)
+    torch.manual_seed(0), random.seed(0){seed}
     fresh = copy.deepcopy(saved)
     quoted = sys.modules["quoted"] = types.ModuleType("quoted")
     quoted.fresh, quoted.torch = fresh, torch
     exec(PROGRAM, vars(quoted))
-    function, results = wrap(quoted.function), []
-    for call in quoted.calls:
+    function = wrap(quoted.function)
+{before}    for number, call in enumerate(quoted.calls[:{count}]):
         if callable(call):
             call()
             continue
         with {blocks}:
-            outputs = tree_leaves(function(*call[0], **call[1]))
-        outputs = [y for y in outputs if isinstance(y, (torch.Tensor, int, float))]
-        results.append([y.detach().clone() if torch.is_tensor(y) else y for y in outputs])
-{backward}
-    tensors = [x for x in fresh.values() if torch.is_tensor(x)]
-    return {{"outputs": results, "gradients": [x.grad for x in tensors], "state": tensors}}
+            output = function(*call[0], **call[1])
+{backward}    return {result}
 
 
 eager = run(lambda function: function)
 compiled = run(lambda function: torch.compile(function{settings}))
-torch.testing.assert_close(compiled, eager, rtol=0, atol={atol:.3g}, equal_nan=True)
+if any(x is None or isinstance(x, str) for x in (compiled, eager)):
+    assert compiled is eager or repr(compiled) == repr(eager), f"not equal: {{compiled}}, {{eager}}"
+else:
+    torch.testing.assert_close(compiled, eager, rtol=0, atol={atol:.3g}, equal_nan=True)
 print("The compiled results are right.")
 """
 _BACKWARD = """\
-        ends = [y for y in outputs if torch.is_tensor(y) and y.requires_grad]
+        ends = [at(output, *steps) for steps in {ends!r}.get(number, ())]
+        ends = [y for y in ends if torch.is_tensor(y) and y.requires_grad]
         noise = [torch.randn(y.shape, generator=seeded(i)).to(y) for i, y in enumerate(ends)]
-        torch.autograd.backward(ends, noise)"""
+        if ends:
+            torch.autograd.backward(ends, noise)
+"""
+_HOOK = """\
+    gradients = [torch.zeros_like(quoted.watched)]
+    quoted.watched.register_hook(torch.compiler.disable(lambda g: gradients.append(g.clone())))
+"""
+_SHARES = "any({}.untyped_storage() is x.untyped_storage() for x in fresh.values())"
+_STEP = re.compile(r"""\.([^.[]+)|\[('(?:\\.|[^'])*'|"(?:\\.|[^"])*"|[^]]*)\]""")
 
 
-def quote(program: Program, compiler: Compiler, row: Row, atol: float) -> script.Script | str:
-    """The script, or else the reason why there is none."""
+def quote(
+    program: Program, compiler: Compiler, row: Row, outcome: Outcome | None
+) -> script.Script | str:
+    """The script, or else the reason why there is none. It compares the first wrong result.
+
+    There is no `outcome` if the compiled run raised.
+    """
     writer = _Writer()
+    kind = outcome.first[0] if outcome else None
+    name, last = program.split(outcome.first) if outcome else ("", len(program.calls) - 1)
     try:
         function, calls = writer.write(program.function), writer.write(program.calls)
-    except (OSError, TypeError, SyntaxError, RecursionError) as error:
+        result = _result(program, writer, kind, name) if kind else "None"
+        ends = {n: [_steps(end) for end in names] for n, names in program.ends.items() if names}
+    except (OSError, TypeError, ValueError, SyntaxError, RecursionError) as error:
         return f"the fault needs the function's own source, which can't be quoted: {summary(error)}"
     run = script.Run(program.modes, compiler.tracing, compiler.options, switches())
     check = _CHECK.format(
+        seed=', __import__("numpy").random.seed(0)' * program.draws_in_numpy,
+        before=_HOOK * (kind == "gradient"),
+        count=last + 1,
         blocks=run.blocks() or "torch.enable_grad()",
-        backward=_BACKWARD * bool(program.backward and not program.does_backward),
+        backward=_BACKWARD.format(ends=ends) * bool(program.backward and ends),
+        result=result,
         settings=run.settings(),
-        atol=atol,
+        atol=outcome.atol if outcome else 0,
     )
     text = "\n".join([*writer.lines, f"function, calls = {function}, {calls}"])
     literal = '"""\\\n' + text.replace("\\", "\\\\").replace('"""', '\\"\\"\\"') + '\n"""'
-    head = [
-        "import copy, sys, types",
-        "from torch.utils._pytree import tree_leaves",
-        *run.switches.splitlines(),
-    ]
+    head = ["import copy, random, sys, types", *run.switches.splitlines()]
     body = [f"# It is run twice, from the same state.\nPROGRAM = {literal}\n", script.SEEDED, check]
     notes = [script.title(row), *run.left_out()]
     return script.assemble(notes, head + ["saved = {}"] * (not writer.saved), body, writer.saved)
+
+
+def objection(written: script.Script, compiler: Compiler) -> str | None:
+    """Run a quoted script, and say why it is of no use, unless it fails as it should."""
+    with tempfile.TemporaryDirectory() as folder, afresh(), options_set(compiler.options):
+        written.write(path := Path(folder, "script.py"))
+        space: dict[str, Any] = {"__file__": str(path), "print": lambda *_: None}
+        try:
+            exec(compile(path.read_bytes(), path, "exec"), space)
+        except Exception as error:
+            is_fault = "compiled" not in space or isinstance(error, AssertionError)
+            if "eager" in space and is_fault:
+                return None
+            return f"the function's own source does not run when it is quoted: {summary(error)}"
+        finally:
+            sys.modules.pop("quoted", None)
+    return "the fault does not show in a script that quotes the function's own source"
+
+
+def _result(program: Program, writer: "_Writer", kind: str, name: str) -> str:
+    """An expression for the result of this name. It may define `watched` in the program."""
+    if kind == "gradient":
+        writer.lines.append(f"watched = {writer.write(program.leaves[name])}")
+        return "sum(gradients)"
+    if kind != "state":
+        found = f"at(output, *{_steps(name)!r})"
+        return _SHARES.format(found) if kind == "memory" else found
+    root, roots = re.split(r"[.[]", name)[0], program.roots()
+    if root in writer.bound and root not in roots:
+        return f"at(quoted, *{[root, *_steps(name)]!r})"
+    is_argument = bool(root) and root in roots
+    owner = roots[root] if is_argument else getattr(program.function, "__self__", program.function)
+    writer.lines.append(f"watched = {writer.write(owner)}")
+    return f"at(quoted.watched, *{[root] * (not is_argument) + _steps(name)!r})"
+
+
+def _steps(name: str) -> list[Any]:
+    """What follows the first word of a name: each attribute, and each key in a list of its own."""
+    return [attribute or [ast.literal_eval(key)] for attribute, key in _STEP.findall(name)]
 
 
 class _Writer:
@@ -83,11 +154,11 @@ class _Writer:
         self.lines: list[str] = []
         self.saved: dict[str, Any] = {}
         self._made: dict[int, tuple[str, Any]] = {}
-        self._bound: dict[str, Any] = {}
+        self.bound: dict[str, Any] = {}
 
     def write(self, value: Any) -> str:
         """An expression for `value`, after the lines that it needs."""
-        if is_literal(value) and not isinstance(value, list | dict):
+        if type(value) is bytes or (is_literal(value) and not isinstance(value, list | dict)):
             return repr(value)
         if isinstance(value, float):
             return f"float({str(value)!r})"
@@ -140,6 +211,10 @@ class _Writer:
             self.lines.append(f"torch.nn.Module.__init__({name})")
             blank = vars(torch.nn.Module())
             state = {k: v for k, v in state.items() if k not in blank or v or blank[k]}
+        if isinstance(state, tuple) and not hasattr(value, "__setstate__"):  # It has slots.
+            state, slots = state
+            for key, item in slots.items():
+                self.lines.append(f"object.__setattr__({name}, {key!r}, {self.write(item)})")
         if state:
             how = "__setstate__" if hasattr(value, "__setstate__") else "__dict__.update"
             self.lines.append(f"{name}.{how}({self.write(state)})")
@@ -158,10 +233,10 @@ class _Writer:
         for key in sorted(used):
             if scope[key] is value or (key in stored and key not in free):
                 continue
-            if key not in self._bound:
-                self._bound[key] = scope[key]
+            if key not in self.bound:
+                self.bound[key] = scope[key]
                 self.lines.append(f"{key} = {self.write(scope[key])}")
-            elif self._bound[key] is not scope[key]:
+            elif self.bound[key] is not scope[key]:
                 raise TypeError(f"{key} names two things")
         source = ast.unparse(_Flattener().visit(tree))
         is_lambda = isinstance(tree, ast.Lambda)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from .._hooks.compiler import is_literal
+from .._hooks.compiler import custom_passes, is_literal
 from .._hooks.dispatch import is_dense
 from .._whole.program import Modes
 from .._whole.state import copies
@@ -215,6 +215,7 @@ class Run:
 
     def left_out(self) -> list[str]:
         names = [key for key, value in self.options.items() if not is_literal(value)]
+        names = list(dict.fromkeys(names + custom_passes()))
         return [f"Set Inductor's option {name} first: it can't be written here." for name in names]
 
 

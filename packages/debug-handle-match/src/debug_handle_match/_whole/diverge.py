@@ -17,7 +17,7 @@ import torch
 from .._errors import summary
 from .._hooks.dispatch import is_dense, op_name, written
 from .._hooks.programs import leaves
-from .._judge.distance import finite, norm, numbers
+from .._judge.distance import norm, numbers
 from .._report.findings import Row
 from .._source import Place, is_library
 from .locator import EDGES, Locator, Origin
@@ -44,6 +44,8 @@ def culprit(program: Program, traced: Runner, outcome: Outcome, stage: str) -> R
     """Both runs use eager's kernels, so they compute the same values until they part."""
     ours, theirs = _tape(program, eager), _tape(program, traced)
     new, lost = _first_alone(theirs, ours), _first_alone(ours, theirs)
+    if not (new or lost):  # The value may go straight from the inputs to the results.
+        new, lost = _first_alone(theirs, ours, lone=True), _first_alone(ours, theirs, lone=True)
     detail, errors = outcome.describe(), (outcome.error, outcome.error)
     if not (new or lost):
         places = _definition(program.function)
@@ -59,10 +61,13 @@ def culprit(program: Program, traced: Runner, outcome: Outcome, stage: str) -> R
     return Row(tuple(names), value.op, places, *errors, True, detail, value.origin.phase, stage)
 
 
-def _first_alone(tape: list[_Value], other: list[_Value]) -> tuple[int, _Value] | None:
+def _first_alone(
+    tape: list[_Value], other: list[_Value], *, lone: bool = False
+) -> tuple[int, _Value] | None:
     """The first value that `other` lacks, and how many shared ones come before it.
 
     Libraries take other paths while they are traced. One that leads back to a shared value is fine.
+    A value that no other op makes or reads counts only with `lone`.
     """
     by_shape = defaultdict(list)
     for value in other:
@@ -75,7 +80,7 @@ def _first_alone(tape: list[_Value], other: list[_Value]) -> tuple[int, _Value] 
     used, count = {read for value in tape for read in value.reads}, 0
     for value in tape:
         count += bool(twins[value]) and value.is_telling
-        if not (twins[value] or value in harmless) and (value.reads or value in used):
+        if not (twins[value] or value in harmless) and (lone or value.reads or value in used):
             return count, value
     return None
 
@@ -105,7 +110,8 @@ def _tape(program: Program, runner: Runner) -> list[_Value]:
         given = [] if op_name(op).endswith("_like") else filter(is_dense, leaves(args))
         reads = [holders[s] for x in given if (s := x.untyped_storage()) in holders]
         for value in filter(is_dense, leaves([result, written(op, args, {})])):
-            flat = finite(numbers(value)).flatten().double()
+            # A NaN must not pass for the 0 that a mask puts in its place.
+            flat = numbers(value).nan_to_num(math.pi, 0, 0).flatten().double()
             weights = torch.arange(len(flat), device=flat.device, dtype=flat.dtype).sin_().add_(2)
             eps = torch.finfo(value.dtype).eps if value.is_floating_point() else 0
             slack = min(256 * eps, 1e-2) * norm(flat)

@@ -78,14 +78,15 @@ class Locator(dispatch.Watcher):
 EDGES = ("_whole/program.py", "_whole\\program.py", "autograd/graph.py", "autograd\\graph.py")
 
 
-def name_modules(nodes: Iterator[Node], modules: Mapping[int, str]) -> None:
+def module_stacks(nodes: Iterator[Node], modules: Mapping[int, str]) -> dict[Node, Any]:
     """Dynamo names a module by a variable of the frame that it traced, which is on the stack now.
 
     After a graph break that is an inner frame, so its `self` is not the model.
     """
     roots: dict[str, str | None] = {}
+    stacks = {}
     for node in nodes:
-        stack = dict(node.meta.get("nn_module_stack") or {})
+        stack = dict(node.meta.setdefault("traced_stack", node.meta.get("nn_module_stack") or {}))
         for key, (path, kind) in stack.items():
             if found := _ROOT.match(path):
                 if found[1] not in roots:
@@ -94,7 +95,8 @@ def name_modules(nodes: Iterator[Node], modules: Mapping[int, str]) -> None:
                 stack[key] = ((roots[found[1]] or "") + rest).lstrip("."), kind
         if not stack and "self" not in roots:
             roots["self"] = _path_of("self", modules)
-        node.meta["nn_module_stack"] = stack or {"self": (roots["self"] or "", None)}
+        stacks[node] = stack or {"self": (roots["self"] or "", None)}
+    return stacks
 
 
 def _path_of(variable: str, modules: Mapping[int, str]) -> str | None:

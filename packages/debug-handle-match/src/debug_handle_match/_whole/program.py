@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import io
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -14,14 +15,17 @@ import torch
 
 from .._heap import trim
 from .._hooks.compiler import forcing_eager, mark_dynamic
-from .._hooks.dispatch import unwinding
+from .._hooks.dispatch import is_dense, unwinding
 from .._hooks.programs import leaves, map_tensors
-from .state import Snapshot, copies, walk
+from .state import Snapshot, copies, users_names, walk
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 #: A way to run a function, such as a compiler. It yields what to call in the function's place.
 Runner = Callable[[Any], AbstractContextManager[Callable[..., Any]]]
-#: By kind ("output", "gradient" or "state") and name, the tensors and numbers that a run left.
+#: The kinds of result, with causes before their effects. "memory" marks an output that is a view
+#: of an argument or of state.
+KINDS = ("output", "memory", "gradient", "state")
+#: By kind and name, the tensors, numbers and strings that a run left.
 Results = dict[tuple[str, str], Any]
 NO_GRADIENTS = "Gradients. Pass backward=True to check them."
 _PRIVATE = re.compile(r"(^|\.|\[')_")
@@ -84,17 +88,27 @@ class Program:
         #: The arguments that are part of the user's autograd graph, by the leaves that stand in.
         self._inner: list[torch.Tensor] = []
         self.calls = [call if callable(call) else self._cut_off(call) for call in calls]
-        self._snapshot = Snapshot(self._roots())
+        self._snapshot = Snapshot(self.roots())
         objects = self._snapshot.objects.values()
         #: Whether gradients are checked.
         self.backward = backward
         if backward is None:
             given = leaves([call for call in self.calls if not callable(call)])
             self.backward = self.modes.grad and any((*map(_is_leaf, given), *map(_trains, objects)))
-        self._leaves = {name: x for name, x in self._snapshot.objects.items() if _is_leaf(x)}
+        tensors = {n: x for n, x in self._snapshot.objects.items() if torch.is_tensor(x)}
+        shortest = {id(x): name for name, x in reversed(tensors.items())}
+        self._aliases = tensors.keys() - shortest.values()
+        self.leaves = {n: x for n, x in tensors.items() if _is_leaf(x) and n not in self._aliases}
+        self._users = users_names(objects)
+        #: By call, the outputs that the first run gave gradients to.
+        self.ends: dict[int, list[str]] = {}
+        #: By call, the outputs whose graphs the function itself has used up.
+        self._spent: dict[int, set[str]] = {}
         self._forward_only = backward is False
         #: Whether a run has drawn random numbers, and whether the function itself ran backward.
-        self.draws = self.does_backward = False
+        self.draws = self.draws_in_numpy = self.does_backward = False
+        #: Whether it counts that an output shares memory with an argument or with state.
+        self.watches_memory = True
         #: Whether to write to the outputs after a call, which shows what shares their memory.
         self.overwrites = False
         #: For each positional argument, the dimensions whose sizes Dynamo is to leave open.
@@ -106,7 +120,7 @@ class Program:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._snapshot = Snapshot(self._roots())
+        self._snapshot = Snapshot(self.roots())
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
@@ -134,73 +148,131 @@ class Program:
         roots = reversed([module for module in found if id(module) not in inner])
         return {id(module): path for root in roots for path, module in root.named_modules()}
 
+    @property
+    def iterators(self) -> list[str]:
+        """The names of those that it can reach. They can't be put back."""
+        found = self._snapshot.objects.items()
+        return [n for n, x in found if isinstance(x, Iterator) and not isinstance(x, io.IOBase)]
+
     def run(self, runner: Runner = eager, read: Callable[[Any], Any] = copy) -> Results:
         """Make the calls, and put everything back. `read` copies a tensor that is a result."""
         results: Results = {}
-        arrivals = 0
+        events: set[str] = set()
 
         @torch.compiler.disable
         def arrived(name: str, gradient: torch.Tensor | None) -> None:
-            nonlocal arrivals
-            if gradient is not None:
-                arrivals += 1
+            if gradient is not None and "probing" not in events:
+                events.add("arrived")
                 key, new = ("gradient", name), read(gradient)
                 results[key] = results[key] + new if key in results else new
 
+        # `autograd.grad` makes gradients arrive too, but only `backward` stores them.
+        stored = torch.compiler.disable(lambda _: events.add("stored"))
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.restored())
             self._snapshot.restore()
-            for name, leaf in {} if self._forward_only else self._leaves.items():
+            for name, leaf in {} if self._forward_only else self.leaves.items():
                 stack.callback(leaf.register_hook(functools.partial(arrived, name)).remove)
+                stack.callback(leaf.register_post_accumulate_grad_hook(stored).remove)
             function = stack.enter_context(runner(self.function))
             for number, call in enumerate(self.calls):
                 if callable(call):
                     call()
                     continue
-                before, label = arrivals, f" of call {number}" * (len(self.calls) > 1)
+                label = f" of call {number}" * (len(self.calls) > 1)
+                events.clear()
                 with self.modes.applied():
                     args, kwargs = self._rejoined(call)
                     for value, dims in zip(args, self.dynamic, strict=False):
                         mark_dynamic(value, dims or ())
                     returned = function(*args, **kwargs)
-                outputs = dict(
-                    _values({"output": copies(leaves(returned)) if self._flat else returned})
-                )
+                if self._flat:
+                    returned = copies([x for x in leaves(returned) if not isinstance(x, str)])
+                outputs = dict(_values({"output": returned}))
                 results |= {("output", n + label): _read(x, read) for n, x in outputs.items()}
-                ends = [x for x in outputs.values() if torch.is_tensor(x) and x.requires_grad]
-                self.does_backward |= arrivals > before
-                if self.backward and ends and arrivals == before:
-                    torch.autograd.backward(ends, [tangent(x, i) for i, x in enumerate(ends)])
+                results |= {("memory", n + label): True for n in self._views(outputs, args, kwargs)}
+                self.does_backward |= "stored" in events
+                if self.backward and "stored" not in events:
+                    self._differentiate(number, outputs, events)
                 for output in filter(torch.is_tensor, outputs.values() if self.overwrites else ()):
                     output.detach().add_(output.new_ones(()))
                 if self.overwrites:
                     results |= {("output", n): _read(x, read) for n, x in outputs.items()}
-                del returned, outputs, ends
+                del returned, outputs
+                if number < len(self.calls) - 1:  # A later call may write over a wrong value.
+                    results |= self._state(read, f" after call {number}")
             self.draws |= self._snapshot.has_drawn()
+            self.draws_in_numpy |= self._snapshot.has_drawn_in_numpy()
             return results if self._flat else results | self._state(read)
+
+    def split(self, key: tuple[str, str]) -> tuple[str, int]:
+        """A result's own name, and the number of the call after which it was read."""
+        word = {"state": "after", "gradient": None}.get(key[0], "of")
+        found = re.fullmatch(rf"(.*) {word} call (\d+)", key[1], re.DOTALL) if word else None
+        return (found[1], int(found[2])) if found else (key[1], len(self.calls) - 1)
 
     def initial(self, key: tuple[str, str]) -> Any:
         """What a run that has no result of this name has left there, or else None."""
-        return self._snapshot.objects.get(key[1]) if key[0] == "state" else None
+        old = self._snapshot.objects.get(self.split(key)[0]) if key[0] == "state" else None
+        return _read(old, lambda x: x) if _is_numeric(old) else None
 
-    def _state(self, read: Callable[[Any], Any]) -> Results:
+    def is_users(self, key: tuple[str, str]) -> bool:
+        """Whether the user's own code names this state. If not, it is a library's."""
+        name = self.split(key)[0]
+        variable = re.sub(r"\[.*?\]", "", name).rpartition(".")[2]
+        is_named = variable in self._users or variable in self.roots()
+        return is_named and not name.endswith("['capturable']")  # Dynamo sets this one.
+
+    def is_private(self, key: tuple[str, str]) -> bool:
+        """Libraries keep private counters and caches, such as of whether they have warned."""
+        is_kept = torch.is_tensor(self.initial(key))
+        return bool(_PRIVATE.search(key[1])) and not is_kept and not self.is_users(key)
+
+    def _differentiate(self, number: int, outputs: dict[str, Any], events: set[str]) -> None:
+        ends = {n: x for n, x in outputs.items() if torch.is_tensor(x) and x.requires_grad}
+        if number not in self._spent:
+            suspects = ends if "arrived" in events else {}
+            events.add("probing")
+            self._spent[number] = {n for n, x in suspects.items() if self._is_spent(x)}
+            events.remove("probing")
+        ends = {name: x for name, x in ends.items() if name not in self._spent[number]}
+        self.ends.setdefault(number, list(ends))
+        if ys := list(ends.values()):
+            torch.autograd.backward(ys, [tangent(y, index) for index, y in enumerate(ys)])
+
+    def _is_spent(self, output: torch.Tensor) -> bool:
+        wanted, given = list(self.leaves.values()), torch.ones_like(output)
+        try:
+            torch.autograd.grad(output, wanted, given, retain_graph=True, allow_unused=True)
+        except RuntimeError as error:
+            return "a second time" in str(error)
+        return False
+
+    def _views(self, outputs: dict[str, Any], *given: Any) -> Iterator[str]:
+        storages = {x.untyped_storage() for x in leaves(given) if is_dense(x)}
+        for name, x in outputs.items() if self.watches_memory and not self._flat else ():
+            is_held = is_dense(x) and (self._snapshot.owns(x) or x.untyped_storage() in storages)
+            if is_held and x.numel():
+                yield name
+
+    def _state(self, read: Callable[[Any], Any], label: str = "") -> Results:
         state: Results = {}
-        for name, value in _values(self._roots()):
+        for name, value in _values(self.roots()):
             old = self._snapshot.objects.get(name)
-            if not torch.is_tensor(value):
-                # Libraries keep private counters, such as of whether they have warned already.
-                if type(old) is type(value) and value != old and not _PRIVATE.search(name):
-                    state["state", name] = value
+            if isinstance(value, str) or (value is old and name in self._aliases):
                 continue
-            is_cache = not torch.is_tensor(old) and _PRIVATE.search(name)
-            if not is_cache and (value is not old or self._snapshot.has_changed(value)):
-                state["state", name] = read(value)
+            if isinstance(value, int | float):
+                is_new = type(old) is not type(value) or (value is not old and value != old)
+            else:
+                is_new = value is not old or self._snapshot.has_changed(value)
+            if is_new:
+                state["state", name + label] = _read(value, read)
             grad = value.grad if _is_leaf(value) and self.does_backward else None
             if grad is not None:  # A step may go on to clip it.
-                state["state", f"{name}.grad"] = read(grad)
+                state["state", f"{name}.grad{label}"] = read(grad)
         return state
 
-    def _roots(self) -> dict[str, Any]:
+    def roots(self) -> dict[str, Any]:
         roots = {"": self.function}
         for number, call in enumerate(self.calls):
             named = {"": call} if callable(call) else _by_name(self.function, call)
@@ -243,15 +315,18 @@ def _by_name(function: Any, call: Call) -> Mapping[str, Any]:
 
 
 def _values(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for name, value in walk(roots):
-        if isinstance(value, np.ndarray | np.number) and value.dtype.kind in "biufc":
-            if name.startswith("output"):
-                yield name, torch.tensor(np.array(value))
-        elif isinstance(value, torch.Tensor | bool | int | float):
-            yield name, value
+    return ((n, x) for n, x in walk(roots) if _is_numeric(x) or isinstance(x, str))
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.number):
+        return value.dtype.kind in "biufc" and value.dtype.isnative and value.dtype.char not in "gG"
+    return isinstance(value, torch.Tensor | int | float)
 
 
 def _read(value: Any, read: Callable[[Any], Any]) -> Any:
+    if isinstance(value, np.ndarray | np.number):
+        return torch.from_numpy(np.array(value))
     return read(value) if torch.is_tensor(value) else value
 
 

@@ -2,12 +2,13 @@
 
 import argparse
 import collections
+import contextlib
 import functools
 import random
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,11 +25,15 @@ _UNNAMED = ("_parameters", "_buffers", "_modules")
 
 
 def walk(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Each object that can be reached from `roots`, once, by its shortest name."""
+    """Each object that can be reached from `roots`, once, by its shortest name.
+
+    A tensor comes by each of its names, since two that are equal in one run may be one in another.
+    """
     todo, seen = collections.deque(roots.items()), {}
     while todo:
         name, value = todo.popleft()
-        if isinstance(value, _SCALARS):
+        is_repeat = id(value) in seen and isinstance(value, torch.Tensor | np.ndarray | np.number)
+        if is_repeat or isinstance(value, _SCALARS):
             yield name, value
         elif id(value) not in seen:
             seen[id(value)] = value  # Kept alive, or its id could be used again.
@@ -52,7 +57,7 @@ def _children(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((key, space[key]) for space, key in _globals(value) if key in space)
         yield "defaults", (value.__defaults__, value.__kwdefaults__)
     elif _has_state(value):
-        for key, item in vars(value).items():
+        for key, item in {**getattr(value, "__dict__", {}), **_in_slots(value)}.items():
             inner = item.items() if key in _UNNAMED and isinstance(item, dict) else [(key, item)]
             yield from ((f"{name}.{k}".lstrip("."), v) for k, v in inner if not k.startswith("__"))
         kinds = value.__mro__[1:] if isinstance(value, type) else [type(value)]
@@ -65,7 +70,23 @@ def _has_state(value: Any) -> bool:
         return is_users(sys.modules.get(value.__module__))
     home = str(type(value).__module__).partition(".")[0]
     is_standard = home in sys.stdlib_module_names and not isinstance(value, _PLAIN)
-    return not is_standard and isinstance(getattr(value, "__dict__", None), dict)
+    has_dict = isinstance(getattr(value, "__dict__", None), dict)
+    return not is_standard and (has_dict or bool(_slots(value)))
+
+
+def _slots(value: Any) -> dict[str, Any]:
+    kinds = (vars(kind) for kind in type(value).__mro__ if "__slots__" in vars(kind))
+    return {
+        k: v for kind in kinds for k, v in kind.items() if type(v) is types.MemberDescriptorType
+    }
+
+
+def _in_slots(value: Any) -> dict[str, Any]:
+    held = {}
+    for key, slot in _slots(value).items():
+        with contextlib.suppress(AttributeError):  # It is empty.
+            held[key] = slot.__get__(value)
+    return held
 
 
 def is_users(module: Any) -> bool:
@@ -81,6 +102,16 @@ def global_names(function: types.FunctionType) -> list[str]:
     for code in codes:
         codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
     return list(dict.fromkeys(name for code in codes for name in code.co_names))
+
+
+def users_names(objects: Iterable[Any]) -> set[str]:
+    """The variables and attributes that the user's own functions and classes among these name."""
+    names: set[str] = set()
+    for value in objects:
+        for member in vars(value).values() if isinstance(value, type) else [value]:
+            if type(member) is types.FunctionType and is_users(sys.modules.get(member.__module__)):
+                names.update(global_names(member), member.__code__.co_freevars)
+    return names
 
 
 def _globals(function: types.FunctionType) -> Iterator[tuple[dict[str, Any], str]]:
@@ -129,6 +160,8 @@ class Snapshot:
         #: By a tensor's id, a view of it as it was, and a copy of that view's storage.
         self._tensors: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = {}
         self._storages: dict[int, torch.Tensor] = {}
+        self._arrays: dict[int, np.ndarray] = {}
+        self._numpy = _numpy_position()
         self._generators = [torch.default_generator]
         if torch.cuda.is_initialized():
             self._generators += torch.cuda.default_generators
@@ -141,7 +174,17 @@ class Snapshot:
         pairs = zip(self._generators, self._seeds, strict=True)
         return any(not generator.get_state().equal(seed) for generator, seed in pairs)
 
+    def has_drawn_in_numpy(self) -> bool:
+        return _numpy_position() != self._numpy
+
+    def owns(self, tensor: torch.Tensor) -> bool:
+        """Whether its memory was there already."""
+        return id(tensor.untyped_storage()) in self._storages
+
     def has_changed(self, tensor: Any) -> bool:
+        if isinstance(tensor, np.ndarray | np.number):
+            before = self._arrays.get(id(tensor))  # One that can't be written has no copy.
+            return before is not None and not np.array_equal(tensor, before, equal_nan=True)
         if id(tensor) not in self._tensors:
             return True
         _, view, saved = self._tensors[id(tensor)]
@@ -165,7 +208,7 @@ class Snapshot:
         elif isinstance(value, list | set | collections.deque):
             later(_refill, value, list(value))
         elif isinstance(value, np.ndarray) and value.flags.writeable:
-            later(np.copyto, value, value.copy())
+            later(np.copyto, value, self._arrays.setdefault(id(value), value.copy()))
         elif isinstance(value, torch.Generator | np.random.RandomState) or value is np.random:
             later(value.set_state, value.get_state())
         elif isinstance(value, random.Random) or value is random:
@@ -184,7 +227,9 @@ class Snapshot:
                 if isinstance(item, (*_SCALARS, torch.Tensor)) and not key.startswith("__"):
                     later(_reassign, value, key, item)
         elif _has_state(value):
-            for held in filter(None, [vars(value), *map(vars(value).get, _UNNAMED)]):
+            later(_refill_slots, value, _in_slots(value))
+            own = getattr(value, "__dict__", {})
+            for held in (own, *filter(None, map(own.get, _UNNAMED))):
                 later(_refill, held, dict(held))
 
     def _save_tensor(self, tensor: torch.Tensor) -> None:
@@ -208,6 +253,20 @@ def _refill(container: Any, content: Any) -> None:
     if len(now) != len(then) or any(a is not b for a, b in zip(now, then, strict=True)):
         container.clear()
         (container.extend if hasattr(container, "extend") else container.update)(content)
+
+
+def _refill_slots(owner: Any, content: dict[str, Any]) -> None:
+    """The descriptors pass over `__setattr__`, which a frozen class forbids."""
+    for key, slot in _slots(owner).items():
+        if key in content:
+            slot.__set__(owner, content[key])
+        elif key in _in_slots(owner):
+            slot.__delete__(owner)
+
+
+def _numpy_position() -> tuple[Any, ...]:
+    state: Any = np.random.get_state()
+    return (state[1].tobytes(), *state[2:]) if isinstance(state, tuple) else (repr(state),)
 
 
 def _reassign(owner: type, key: str, value: Any) -> None:
