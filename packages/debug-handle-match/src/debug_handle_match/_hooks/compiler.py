@@ -180,6 +180,12 @@ def uncompiled(function: Any) -> Any:
     return function._orig_mod if isinstance(function, OptimizedModule) else innermost_fn(function)
 
 
+def is_compilers(value: Any) -> bool:
+    """Whether it is one of the compiler's own objects, other than a compiled module."""
+    is_inside = str(type(value).__module__).startswith(("torch._dynamo", "torch._inductor"))
+    return is_inside and not isinstance(value, torch.nn.Module)
+
+
 def settings_of(function: Any) -> dict[str, Any]:
     """The keywords that `torch.compile` was given, if `function` is its result."""
     from torch._dynamo.eval_frame import OptimizeContext

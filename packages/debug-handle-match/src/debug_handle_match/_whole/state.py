@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._hooks.compiler import is_compilers
 from .._hooks.dispatch import is_dense
 from .._hooks.programs import map_tensors
 
@@ -68,6 +69,9 @@ def _has_state(value: Any) -> bool:
     """Whether its attributes are the program's own, unlike a logger's or a library's classes'."""
     if isinstance(value, type):
         return is_users(sys.modules.get(value.__module__))
+    # A compiled function holds the compiler, and through that most of the process.
+    if is_compilers(value) or isinstance(value, types.ModuleType):
+        return False
     home = str(type(value).__module__).partition(".")[0]
     is_standard = home in sys.stdlib_module_names and not isinstance(value, _PLAIN)
     has_dict = isinstance(getattr(value, "__dict__", None), dict)
