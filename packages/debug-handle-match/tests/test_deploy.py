@@ -185,7 +185,7 @@ class Keeps(nn.Module):
 
     def forward(self, x):
         y = self.layer(x)
-        self.write(self.kept, y.detach())
+        self.write(self.kept, y)
         return y
 
 

@@ -239,6 +239,7 @@ class Snapshot:
     def _save_tensor(self, tensor: torch.Tensor) -> None:
         self._later(_refill, vars(tensor), dict(vars(tensor)))  # Dynamo leaves marks there.
         if tensor.is_leaf:
+            self._later(_make_leaf, tensor)
             self._later(setattr, tensor, "grad", tensor.grad)
             if tensor.grad is not None:
                 self._save_tensor(tensor.grad)
@@ -249,6 +250,12 @@ class Snapshot:
 
     def _later(self, function: Callable[..., Any], *args: Any) -> None:
         self._undo.append(functools.partial(function, *args))
+
+
+def _make_leaf(tensor: torch.Tensor) -> None:
+    """A buffer that is given a value with a gradient joins that value's graph."""
+    if not tensor.is_leaf and tensor._base is None:
+        tensor.detach_()
 
 
 def _refill(container: Any, content: Any) -> None:
