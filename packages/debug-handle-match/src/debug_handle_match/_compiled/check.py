@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -111,7 +112,8 @@ class Check:
         self._confirm()
         if traced and whole.is_wrong:
             self.rows.insert(0, traced)
-        elif whole.is_wrong and not any(row.culprit for row in self.rows):
+        # A wrong number does not explain a crash.
+        elif whole.failure or (whole.is_wrong and not any(row.culprit for row in self.rows)):
             self._search(capture.calls, yardstick, whole)
         is_half = any(call.uses_half for call in capture.calls)
         return Report(
@@ -195,7 +197,7 @@ class Check:
             found = case.test(
                 self.bench, call, nodes, backward=row.phase == "backward", strict=True
             )
-            if found and not found.fault.failure:
+            if found and not found.fault.failure and (is_strict or not _is_as_precise(found, call)):
                 stage = self.bench.stage(found.yardstick, found.fault)
                 self.rows[index] = tested[row.op, row.phase] = self._backed(row, found, stage)
             elif not is_strict:
@@ -253,6 +255,12 @@ class Check:
         if not isinstance(self.script, script.Script):
             self.script = found.case.script(self.bench, found.fault, script.title(row))
         return row
+
+
+def _is_as_precise(found: Finding, call: GraphCall) -> bool:
+    """In half precision, eager's own sums may be the coarser ones."""
+    errors = call.uses_half and found.yardstick.against_float64(found.fault.results)
+    return bool(errors and errors[1] <= errors[0] and found.fault.outcome.error < math.inf)
 
 
 def _run_graph(compiler: Any, program: ExportedProgram, inputs: list[Any]) -> Any:
