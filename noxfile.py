@@ -68,7 +68,7 @@ def workflows(session: nox.Session) -> None:
 
 @nox.session
 def types(session: nox.Session) -> None:
-    session.install("mypy", f"torch=={NEWEST}.*")
+    session.install("mypy", "cloudpickle", "numpy", f"torch=={NEWEST}.*")
     session.run("mypy", *(package / "src" for package in PACKAGES))
 
 

@@ -1,6 +1,6 @@
-"""Measure what the layers cost, and search for the fewest to leave in float."""
+"""Measure what the layers cost, alone and together."""
 
-import bisect
+import functools
 import math
 import statistics
 from collections import defaultdict
@@ -21,13 +21,15 @@ from .estimate import Costs, estimate, floats
 from .layers import Source
 from .plan import InFloat, Plan
 from .simulation import Errors, Simulation
+from .target import Heads, fewest
 
 #: Is given the number of a batch and flat outputs, and the float model's.
 Metric = Callable[[int, list[Any], list[Any]], float]
-Heads = frozenset[Node]
 
 _RUINED = 10**-1.5
 """The noise at 15 dB."""
+_ALL = 1e30
+"""Stands for an infinite noise, of which there could be no shares."""
 _NOTHING = 1e-11
 """Folding a norm or adding up in another order costs less than this."""
 
@@ -79,7 +81,7 @@ class Analysis:
             for head in waiting:
                 estimated, (noise[head], scores[head]) = noise[head], self._measure(own[head])
                 for key in ((s, kind) for s in own[head] for kind in KINDS):
-                    self._costs[key] *= noise[head] / estimated if estimated < math.inf else 1
+                    self._costs[key] *= min(noise[head], _ALL) / estimated
         if max(noise.values()) > 100 * max(self._whole[0], _NOTHING):
             raise InputError(
                 "one layer by itself is far more wrong than the whole model, as after scales have"
@@ -128,7 +130,9 @@ class Analysis:
         )
 
     def _parts(self, own: Iterable[Source]) -> dict[str, float]:
-        return {kind: sum(self._costs.get((s, kind), 0.0) for s in own) for kind in KINDS}
+        return {
+            kind: sum(min(_ALL, self._costs.get((s, kind), 0.0)) for s in own) for kind in KINDS
+        }
 
     def _names(self, heads: Iterable[Node]) -> tuple[str, ...]:
         return tuple(n.name for n in sorted({n for h in heads for n in self._layers.nodes[h]}))
@@ -142,31 +146,24 @@ class Analysis:
         return tuple(dict.fromkeys(place(head).module for head in weighted))
 
     def reach(self, target: float) -> InFloat:
-        def score(moves: list[Heads]) -> float:
-            if (heads := frozenset().union(*moves)) not in known:
-                known[heads] = self._measure(self._layers.active(heads))[1]
-            return known[heads]
+        @functools.cache
+        def score(heads: Heads) -> float:
+            return self._measure(self._layers.active(heads))[1] if heads else self._whole[1]
 
-        def suffices(moves: list[Heads]) -> bool:
-            return self._sign * score(moves) >= self._sign * target
+        def suffices(heads: Heads) -> bool:
+            return self._sign * score(heads) >= self._sign * target
 
-        known: dict[Heads, float] = {frozenset(): self._whole[1]}
-        moves = [] if suffices([]) else self._moves()
-        if not suffices(moves):
-            raise InputError(f"{target} can't be reached: the float model has {score(moves):.4g}")
-        moves = moves[: bisect.bisect(range(len(moves)), False, key=lambda n: suffices(moves[:n]))]
-        for move in moves[-2::-1]:
-            if suffices(rest := [other for other in moves if other is not move]):
-                moves = rest
-        heads = frozenset().union(*moves)
+        heads = Heads() if suffices(Heads()) else fewest(self._gains(), suffices)
+        if not suffices(heads):
+            raise InputError(f"{target} can't be reached: the float model has {score(heads):.4g}")
         others = set(self._modules(self._layers.sources)) - set(self._modules(heads))
         layers = tuple(head.name for head in sorted(heads))
         return InFloat(
-            layers, self._names(heads), self._modules(heads), score(moves), frozenset(others)
+            layers, self._names(heads), self._modules(heads), score(heads), frozenset(others)
         )
 
-    def _moves(self) -> list[Heads]:
-        """Sets of heads to put in float in turn, each the one that gains most for its size."""
+    def _gains(self) -> Mapping[Heads, float]:
+        """Each source's share of the noise and of the metric's loss, by the heads that it needs."""
         gains: defaultdict[Heads, float] = defaultdict(float)
         for head, own in self._layers.sources.items():
             total = sum(self._parts(own).values()) or 1
@@ -176,12 +173,7 @@ class Analysis:
             for source in own:
                 cost = sum(self._parts([source]).values())
                 gains[self._layers.needs[source]] += cost / self._whole[0] + share * cost / total
-        moves, done = [], Heads()
-        while left := {heads - done for heads in gains if not heads <= done}:
-            best = _best(sorted(left, key=sorted), gains, done)
-            moves.append(best)
-            done |= best
-        return moves
+        return gains
 
     def _outputs(self, on: Collection[Source], visit: Any = None) -> Iterable[list[Any]]:
         for inputs in self._batches:
@@ -222,20 +214,6 @@ class Analysis:
                 "the quantized model differs from the reference by more than quantization, or draws"
                 " random numbers. Call eval() on both, and use compare() to find a difference"
             )
-
-
-def _best(moves: list[Heads], gains: Mapping[Heads, float], done: Heads) -> Heads:
-    """The move that gains most for each head that it adds."""
-    waiting = defaultdict(list)
-    for heads, gain in gains.items():
-        if lacking := heads - done:
-            waiting[min(lacking)].append((lacking, gain))
-
-    def worth(move: Heads) -> float:
-        found = (pair for head in move for pair in waiting.get(head, ()))
-        return sum(gain for lacking, gain in found if lacking <= move) / len(move)
-
-    return max(moves, key=worth)
 
 
 def _shuffled(outputs: list[Any]) -> list[Any]:
