@@ -370,6 +370,14 @@ def test_a_later_run_starts_from_the_buffers_that_the_last_one_left(tmp_path, de
     assert not report.culprits and "what b_keys held" in report.unmatched[0].reason
 
 
+def test_a_first_value_that_was_not_stored_is_the_cause(tmp_path):
+    model = Cache()
+    for buffer in model.buffers():
+        buffer.fill_(1)
+    files = dumped(tmp_path, lower(export(model, STEPS[0]), False), ("forward", *STEPS[0]))
+    assert "starts as zeros" in compare_dump(*files, args=STEPS[0]).culprits[0].detail
+
+
 def test_a_cache_that_is_lost_between_runs_is_the_culprit(tmp_path):
     model = Cache()
     program = lower(export(model, STEPS[0]), False)

@@ -76,7 +76,9 @@ def compare_dump(
     if any(math.isnan(verdict.error) for verdict in verdicts.values()):
         survey(reference)  # It raises, with the reason why the reference can't run.
     origin.check_shapes(reading)
-    is_explained = explain_first_values(reference, verdicts, ExecuTorch.drops_first_values)
+    is_first = reference.readers == ours.record.weights  # No earlier run has written a buffer.
+    fix = ExecuTorch.drops_first_values
+    is_explained = is_first and explain_first_values(reference, verdicts, fix)
     if check_origin and not is_explained:
         notes += origin.check_values(reading, verdicts)
     notes += rounding.notes(verdicts)

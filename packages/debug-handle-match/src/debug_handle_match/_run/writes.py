@@ -164,14 +164,15 @@ def explain_first_values(model: Model, verdicts: Mapping[Node, Verdict], fix: st
         node: name for node, name in names.items() if model.specs[node].kind == InputKind.BUFFER
     }
     for node, verdict in verdicts.items():
-        lost = [read for read in verdict.reads if read in names and model.values[read].any()]
-        if not (verdict.wrong and lost and verdict.operands):
+        lost = [n for n in verdict.reads if verdict.wrong and n in names and model.value(n).any()]
+        if not (lost and verdict.operands):
             continue
         reads = {
             n: verdict.operands.inputs[n.name] for n in verdict.reads if n.op == "call_function"
         }
         blank = copy.copy(model)
-        blank.values = model.values | {read: torch.zeros_like(model.values[read]) for read in lost}
+        zeros = {names[read]: torch.zeros_like(model.value(read)).clone for read in lost}
+        blank.readers = {**model.readers, **zeros}
         _, from_zeros, _ = next(replay(blank, [node], reads))
         if distance(verdict.operands.actual, from_zeros) < min(verdict.own_error / 4, 0.1):
             which = " and ".join(f"`{names[read]}`" for read in lost)
