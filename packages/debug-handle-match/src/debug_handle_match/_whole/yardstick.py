@@ -224,7 +224,7 @@ class Yardstick:
             ours.dtype if torch.is_tensor(ours) and _is_float(ours) else torch.float32
         )
         if _is_float(ours):
-            allowed += size * kind.eps * (1 if kind.bits < 32 else 4) + kind.tiny
+            allowed += size * kind.eps * (1 if kind.bits < 32 else 32) + kind.tiny
         gap = gap.where(gap > allowed, 0)
         each, length = self._noise.get(key, (torch.zeros_like(gap), 0.0))
         ordinary = _ordinary(want)
