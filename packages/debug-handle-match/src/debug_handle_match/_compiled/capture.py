@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import operator
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
-from .._graph import cut
+from .._graph import cut, ops
 from .._hooks.compiler import Compiler, afresh, faithful_checkpoints, in_place_of_inductor
 from .._hooks.dispatch import unwatched, version
 from .._hooks.programs import leaves
@@ -133,7 +132,7 @@ def _lift_tensors(module: GraphModule) -> list[torch.Tensor]:
     """Make inputs of the tensors that the graph holds, such as an optimizer's weights."""
     graph, held = module.graph, []
     for node in graph.find_nodes(op="get_attr"):
-        if torch.is_tensor(value := operator.attrgetter(str(node.target))(module)):
+        if torch.is_tensor(value := ops.attribute(module, node)):
             with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
                 node.replace_all_uses_with(graph.placeholder(node.name), propagate_meta=True)
             graph.erase_node(node)

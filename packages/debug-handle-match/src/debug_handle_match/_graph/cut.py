@@ -120,7 +120,7 @@ def _sets_mode(node: Node) -> bool:
 
 
 def _is_subgraph(module: GraphModule, node: Node) -> bool:
-    held = operator.attrgetter(str(node.target))(module) if node.op == "get_attr" else None
+    held = ops.attribute(module, node) if node.op == "get_attr" else None
     return isinstance(held, GraphModule)
 
 
