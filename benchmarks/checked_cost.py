@@ -4,7 +4,8 @@ python benchmarks/checked_cost.py [--peers] [part of a name ...]        needs tr
 
 On a GPU, the steps use bfloat16 autocast. `--peers` adds the variants that need a compile of their
 own: `nan_asserts`, and the `inductor_checked` backend outside any block. `nan_asserts` refuses any
-infinity, even in a healthy step. Its cell then says "alarm".
+infinity, even in a healthy step. Its cell then says "alarm". The backend waits after each compiled
+call and after backward, and "its waits" is plain Inductor that does the same.
 """
 
 import sys
@@ -26,19 +27,27 @@ MODELS = {
     "ViT": models.vit,
     "recommender": models.recommender,
 }
-COLUMNS = ["checked", "gradients", "anomaly", "nan_asserts", "backend", "two waits"]
+COLUMNS = ["checked", "gradients", "anomaly", "nan_asserts", "backend", "its waits"]
 
 
 def finish(*_):
     torch.cuda.synchronize() if ON_GPU else None
 
 
-def compiler(model, by_layer, **options):
+def then_wait(function, *args, **kwargs):
+    result = function(*args, **kwargs)
+    finish()
+    return result
+
+
+def compiler(model, by_layer, waits=False, **options):
     """Returns a function that gives the model, compiled in this way."""
     if not by_layer:
         compiled = torch.compile(model, **options)
         return lambda: compiled
     layers = {layer: torch.compile(layer._call_impl, **options) for layer in model.model.layers}
+    if waits:
+        layers = {layer: partial(then_wait, compiled) for layer, compiled in layers.items()}
 
     def switch():
         for layer, compiled in layers.items():
@@ -77,7 +86,7 @@ def variants(name, with_peers, size="gpu" if ON_GPU else "cpu"):
     if with_peers:
         steps["nan_asserts"] = partial(step, compile(options={"nan_asserts": True}))
         steps["backend"] = partial(step, compile(backend="inductor_checked"))
-        steps["two waits"] = partial(plain, after_each_pass=finish)
+        steps["its waits"] = partial(step, compile(waits=True), after_each_pass=finish)
     blocks = {"checked": partial(checked, model), "anomaly": torch.autograd.detect_anomaly}
     return steps, blocks
 

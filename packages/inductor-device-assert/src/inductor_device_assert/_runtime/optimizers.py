@@ -21,7 +21,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from . import ranks, threads
+from . import late_waits, ranks, threads
 from .deferred_block import Block, current_block, open_blocks, open_groups
 from .user_graphs import current_capture
 
@@ -76,6 +76,8 @@ vars(_may_break)["_dynamo_marked_constant"] = True
 @threads.untraced
 def _start(optimizer: Any, args: Any, kwargs: Any) -> Any:
     _restore_found_inf(optimizer)  # A step that raises does not reach the second hook.
+    if threads.in_backward() and (failure := late_waits.failure_so_far()):
+        raise failure.error()
     if (block := current_block()) is None and current_capture() is None:
         return None
     if block:
@@ -172,7 +174,7 @@ def _fused_device(optimizer: Any) -> torch.device | None:
     if type(optimizer) not in _FUSABLE or not all(group.get("fused") for group in groups):
         return None
     weights = weights_of(optimizer)
-    is_on_one_gpu = len({weight.get_device() for weight in weights}) == 1 and weights[0].is_cuda
+    is_on_one_gpu = len(set(map(torch.Tensor.get_device, weights))) == 1 and weights[0].is_cuda
     return weights[0].device if is_on_one_gpu else None
 
 
