@@ -173,3 +173,80 @@ def test_a_nan_that_reaches_only_a_buffer_is_traced(device, assigns):
             optimizer.step()
     assert [(e.step, str(e)) for e in errors] == [(1, "div produced a NaN")]
     assert model.book.tolist() == [0.5, 0.5]
+
+
+class Bank(nn.Linear):
+    """Its buffer is constant until `writes` is set."""
+
+    def __init__(self, values, persistent):
+        super().__init__(4, 4)
+        self.register_buffer("bank", values, persistent)
+
+    def forward(self, x, writes=None):
+        if writes is not None:
+            writes(self.bank)[:3].add_(x[0, 0])
+        return super().forward(x.nan_to_num())
+
+
+BANKS = {
+    "small": lambda: torch.zeros(5),
+    "complex": lambda: torch.zeros(5, dtype=torch.cfloat),
+    "over 64 MiB": lambda: torch.zeros(2**11 + 1, 2**14, dtype=torch.bfloat16).T,
+}
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("first", [1.0, math.nan])
+@pytest.mark.parametrize("name", BANKS)
+def test_the_first_write_to_any_buffer_is_tested_and_undone(device, name, first, fused):
+    model, errors = Bank(BANKS[name]().to(device), persistent=False).to(device), []
+    optimizer = optim.SGD(model.parameters(), 0.1, fused=fused)
+    writes = (lambda x: x.data) if fused else (lambda x: x)
+    with checked(on_failure=errors.append):
+        for step, value in enumerate([0.0, first, math.nan, 1.0]):
+            x = torch.full((2, 4), value, device=device)
+            model(x, writes if step else None).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert [error.step for error in errors] == ([2] if first == 1 else [1, 2])
+    assert (model.bank[:3] == (2 if first == 1 else 1)).all() and not model.bank[3:].any()
+
+
+def test_a_large_constant_is_not_copied_on_the_gpu(gpu):
+    model = Bank(torch.zeros(2**25), persistent=True).to(gpu)
+    optimizer, x = optim.SGD(model.parameters(), 0.1, fused=True), torch.ones(2, 4, device=gpu)
+    model(x).sum().backward()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with checked(model):
+        for _ in range(3):
+            model(x).sum().backward()
+            optimizer.step()
+    assert torch.cuda.max_memory_allocated() - before < model.bank.nbytes / 50
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("bad", [[0], [1, 2]])
+def test_a_nan_that_is_written_before_the_first_call_is_taken_out(device, bad, fused):
+    task, errors = Task().to(device), []
+    optimizer = optim.SGD(task.parameters(), 0.1, fused=fused)
+    with checked(task, on_failure=errors.append):
+        for step in range(4):
+            x = torch.full((3, 4), math.nan if step in bad else 1.0, device=device)
+            task.centre.data.add_(x[0])  # As a running normalizer's `update` does.
+            task.net(x - task.centre)[0].sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert [error.step for error in errors] == bad
+    assert task.centre.tolist() == [4 - len(bad)] * 4
+
+
+def test_a_buffer_may_be_reset_to_nan_between_steps(device):
+    task = Task().to(device)
+    optimizer = optim.SGD(task.parameters(), 0.1, fused=True)
+    with checked(task):
+        for value in [1.0, math.nan]:
+            task.centre.fill_(value)
+            task.net(torch.randn(3, 4, device=device))[0].sum().backward()
+            optimizer.step()
+    assert task.centre.isnan().all()

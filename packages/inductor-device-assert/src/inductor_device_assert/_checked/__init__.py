@@ -18,6 +18,7 @@ diagnosis     runs it under the `tracer`, with Inductor's `seeds`
 cause         follows the bad element back
 saving        writes it all to a folder
 
-`checked()` is a `block`, whose `watcher` follows the `steps` of training and their `buffers`.
-Its ranks are by default those of the `world` that work together.
+`checked()` is a `block`, whose `watcher` follows the `steps` of training and their `buffers`,
+of which the largest are taken for `constants`. Its ranks are by default those of the `world` that
+work together.
 """

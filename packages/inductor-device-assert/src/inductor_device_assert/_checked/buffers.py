@@ -3,36 +3,48 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
 import torch
 from torch.nn.parameter import is_lazy
-from torch.utils.weak import WeakIdKeyDictionary
 
-Buffers = tuple[dict[str, Any], set[str]]
-"""A module's `_buffers`, and the names of those that are not persistent."""
+from .constants import Constant
+
+Buffers = dict[str, Any]
+"""A module's `_buffers`."""
 
 _SMALL = 1 << 16
-"""The most elements of a buffer that is copied before any call, even one that does not train."""
+"""The most elements of a buffer that is always copied."""
 _MAX_BYTES = 1 << 26
-"""In training, a buffer of floats is copied up to this size, and beyond it once it is written.
+"""Larger ones are copied up to this size for each dtype, and beyond it once they have changed."""
+_FLOATS = {torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, torch.cdouble}
 
-A write through `.data`, as in a codebook's moving average, can't be seen. But a copy of a huge
-constant table might not fit.
-"""
-_versions = WeakIdKeyDictionary()
-"""Of the other buffers, as they were first seen. Integers are masks and packed weights."""
+
+class History:
+    """What a module's earlier steps have shown about its buffers."""
+
+    def __init__(self) -> None:
+        self.ends: dict[object, torch.Tensor] = {}
+        """By a group's key, its values as the last step ended."""
+        self.constants: dict[object, Constant] = {}
+        self.states: dict[object, object] = {}
+        """By the key of a large buffer's slot, its first state, or None once it has changed."""
 
 
 @dataclass(slots=True, eq=False)
 class _Slot:
-    buffers: dict[str, Any]
-    """A module's `_buffers`."""
+    buffers: Buffers
     name: str
     tensor: torch.Tensor
     shape: torch.Size
+    is_replaced: bool = False
+    """Whether other code has put another kind of tensor there, as `half()` does."""
+
+    def key(self) -> object:
+        return id(self.buffers), self.name
 
     def state(self) -> object:
         x = self.buffers.get(self.name)
@@ -43,19 +55,24 @@ class _Slot:
         x: Any = self.buffers.get(self.name)
         old = self.tensor
         is_alike = x is old or (_is_plain(x) and (x.dtype, x.device) == (old.dtype, old.device))
-        return x if is_alike and x.shape == self.shape else None
+        return x if is_alike and x.shape == self.shape and not self.is_replaced else None
 
 
 class _Group:
     """Buffers of one dtype and device, copied into one flat tensor."""
 
-    def __init__(self, slots: list[_Slot], is_saved: bool) -> None:
-        self.slots, self.copy = slots, _joined([slot.tensor for slot in slots])
-        self._states = None if is_saved else [slot.state() for slot in slots]
+    def __init__(self, slots: list[_Slot], values: list[torch.Tensor], history: History) -> None:
+        self.slots, self.copy = slots, _joined(values)
+        self.key = tuple(map(_Slot.key, slots))
+        self._earlier = history.ends.get(self.key)
+        self.end = self.copy
+        """The values as `Snapshot.end` found them."""
 
-    def may_have_changed(self) -> bool:
-        """Those that `state_dict` leaves out are mostly constants, and are taken at their word."""
-        return self._states is None or self._states != [slot.state() for slot in self.slots]
+    def start(self) -> torch.Tensor:
+        """What a failure puts back. Code before the step's first call may have written a NaN."""
+        if self._earlier is None or self._earlier.shape != self.copy.shape:
+            return self.copy
+        return self.copy.where(self.copy == self.copy, self._earlier.to(self.copy))
 
     def parts(self, flat: torch.Tensor) -> list[torch.Tensor]:
         pairs = zip(
@@ -74,21 +91,47 @@ class _Group:
 
 class Snapshot:
     @torch.no_grad()
-    def __init__(self, buffers: list[Buffers], trains: bool) -> None:
+    def __init__(self, buffers: list[Buffers], history: History, trains: bool) -> None:
+        self._history = history
         self._slots: list[_Slot] = []
-        self._lazy: list[tuple[dict[str, Any], str]] = []
-        groups: dict[tuple[Any, ...], list[_Slot]] = {}
-        for own, unsaved in buffers:
-            for name, x in own.items() if own else ():
-                if _is_plain(x):
-                    self._slots.append(slot := _Slot(own, name, x, x.shape))
-                    if x.numel() <= _SMALL or (trains and _may_be_written(x)):
-                        key = name not in unsaved, x.dtype, x.get_device(), x.ndim == 0
-                        groups.setdefault(key, []).append(slot)
-                elif "running_" in name and is_lazy(x):
-                    self._lazy.append((own, name))
-        self._groups = [_Group(slots, is_saved) for (is_saved, *_), slots in groups.items()]
+        self._lazy: list[tuple[Buffers, str]] = []
+        self._constants: list[tuple[_Slot, Constant]] = []
         self._states: list[object] | None = None
+        groups: dict[object, list[_Slot]] = {}
+        room: dict[torch.dtype, int] = defaultdict(lambda: _MAX_BYTES)
+        for own in filter(None, buffers):
+            for name, x in own.items():
+                if not _is_plain(x):
+                    self._lazy += [(own, name)] if "running_" in name and is_lazy(x) else []
+                    continue
+                self._slots.append(slot := _Slot(own, name, x, x.shape))
+                if (size := x.nbytes if x.numel() > _SMALL else 0) <= room[x.dtype]:
+                    room[x.dtype] -= size
+                    groups.setdefault((x.dtype, x.get_device(), x.ndim == 0), []).append(slot)
+                elif trains and self._has_changed(slot):
+                    groups[slot] = [slot]
+        self._groups = [_Group(s, [x.tensor for x in s], history) for s in groups.values()]
+
+    def _has_changed(self, slot: _Slot) -> bool:
+        """For a large buffer. If it is of floats and has not, this step watches it."""
+        history, key, x = self._history, slot.key(), slot.tensor
+        if history.states.setdefault(key, slot.state()) != slot.state():
+            history.states[key] = None
+            history.constants.pop(key, None)
+            return True
+        if _may_get_nan(x):
+            if (constant := history.constants.get(key)) is None or not constant.fits(x):
+                constant = history.constants[key] = Constant(x)
+            self._constants.append((slot, constant))
+        return False
+
+    def _find_changed_constants(self) -> None:
+        """This waits for the device."""
+        for slot, constant in list(self._constants):
+            if (x := slot.now()) is None or not constant.equals(x):
+                self._constants.remove((slot, constant))
+                self._history.states[slot.key()] = None
+                self._groups.append(_Group([slot], [constant.value.to(slot.tensor)], self._history))
 
     def call_started(self) -> None:
         """Until `call_ended`, a change to a buffer is the call's, and a failure undoes it."""
@@ -105,6 +148,8 @@ class Snapshot:
         states = zip(self._slots, self._states, strict=True)
         if not (changed := {slot for slot, then in states if slot.state() != then}):
             return
+        if any(slot in changed for slot, _ in self._constants):
+            self._find_changed_constants()
         with torch.inference_mode():
             for group in self._groups:
                 for slot, old in zip(group.slots, group.parts(group.copy), strict=True):
@@ -112,27 +157,23 @@ class Snapshot:
                         old.copy_(old.where((x != x).any(), x))
         for slot in changed:
             if (x := slot.now()) is None:
-                slot.buffers = {}  # As after `half()`. There is nothing to put back.
+                slot.is_replaced = True
             else:
                 slot.tensor = x
         self.call_ended()
 
-    def restore(self) -> None:
-        self._follow_the_user()
-        for slot in self._slots:
-            if slot.name in slot.buffers:
-                slot.buffers[slot.name] = slot.tensor
-        for group in self._groups:
-            for slot, old in zip(group.slots, group.parts(group.copy), strict=True):
-                if slot.buffers and slot.tensor.shape != slot.shape:
-                    slot.tensor.data = slot.tensor.new_empty(slot.shape)
-                with torch.inference_mode():
-                    slot.tensor.data.copy_(old) if slot.buffers else None
-        for buffers, name in self._lazy:  # As a lazy batch norm makes them.
-            if _is_plain(made := buffers.get(name)):
-                made.data.fill_(name == "running_var")
-        if self._states is not None:
-            self.call_ended()
+    @torch.no_grad()
+    def end(self) -> None:
+        """Read the buffers, for `new_nans`, `restore_if` and the next step."""
+        self._find_changed_constants()
+        for group in self._floats():
+            group.end = _joined(group.now())
+        self._history.ends = {group.key: group.end for group in self._floats()}
+
+    def new_nans(self) -> Iterator[torch.Tensor]:
+        """Tensors that are finite unless a buffer has a NaN that it did not have."""
+        for group in self._floats():
+            yield group.end.nan_to_num(math.nan, 0, 0).masked_fill_(group.copy != group.copy, 0)
 
     @torch.inference_mode()
     def restore_if(self, flag: torch.Tensor) -> None:
@@ -140,20 +181,35 @@ class Snapshot:
         self._follow_the_user()
         for group in self._floats():
             if group.copy.device == flag.device:
-                now = group.now()
-                chosen = group.copy.where(flag.bool(), _joined(now))
-                torch._foreach_copy_([x.data for x in now], group.parts(chosen))
+                torch.where(flag.bool(), group.start(), group.end, out=group.end)
+                torch._foreach_copy_([x.data for x in group.now()], group.parts(group.end))
 
-    @torch.no_grad()
-    def new_nans(self) -> Iterator[torch.Tensor]:
-        """Tensors that are finite unless a buffer has a NaN that it did not have."""
-        for group in self._floats():
-            now = _joined(group.now()).nan_to_num_(math.nan, 0, 0)
-            yield now.masked_fill_(group.copy != group.copy, 0)
+    def restore(self) -> None:
+        self._find_changed_constants()
+        self._follow_the_user()
+        for slot in self._slots:
+            if slot.name in slot.buffers and not slot.is_replaced:
+                slot.buffers[slot.name] = slot.tensor
+        self._history.ends = {group.key: group.start() for group in self._floats()}
+        for group in self._groups:
+            for slot, old in zip(group.slots, group.parts(group.start()), strict=True):
+                if not slot.is_replaced:
+                    _put_back(slot.tensor, old)
+        for buffers, name in self._lazy:  # As a lazy batch norm makes them.
+            if _is_plain(made := buffers.get(name)):
+                made.data.fill_(name == "running_var")
+        if self._states is not None:
+            self.call_ended()
 
     def _floats(self) -> list[_Group]:
-        floats = (g for g in self._groups if g.copy.is_floating_point() and g.copy.itemsize > 1)
-        return [group for group in floats if group.may_have_changed()]
+        return [group for group in self._groups if _may_get_nan(group.copy)]
+
+
+def _put_back(x: torch.Tensor, old: torch.Tensor) -> None:
+    if x.shape != old.shape:
+        x.data = x.new_empty(old.shape)
+    with torch.inference_mode():
+        x.data.copy_(old)
 
 
 def _is_plain(x: Any) -> TypeGuard[torch.Tensor]:
@@ -167,10 +223,9 @@ def _overlaps(x: torch.Tensor) -> bool:
     return not x.is_contiguous() and 0 in x.stride()
 
 
-def _may_be_written(x: torch.Tensor) -> bool:
-    if x.is_floating_point() and x.itemsize > 1 and x.nbytes <= _MAX_BYTES:
-        return True
-    return _versions.setdefault(x, x._version) != x._version
+def _may_get_nan(x: torch.Tensor) -> bool:
+    """Other types are counters, masks and packed weights."""
+    return x.dtype in _FLOATS
 
 
 def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:

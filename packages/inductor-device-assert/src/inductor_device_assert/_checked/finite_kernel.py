@@ -13,6 +13,7 @@ import triton.language as tl
 
 from .._runtime import kernels
 from .._runtime.threads import current_stream
+from .floats import dense
 from .range_kernel import CODE
 
 BLOCK = tl.constexpr(2048)
@@ -55,7 +56,8 @@ def _is_bad(x: tl.tensor) -> tl.tensor:
 
 def check(tensors: list[torch.Tensor], record: torch.Tensor) -> None:
     """They have one dtype and GPU. A failure's index is the number of the first bad one."""
-    tensors = [x if x.is_contiguous() else _dense(x) for x in tensors]
+    if not all(map(torch.Tensor.is_contiguous, tensors)):
+        tensors = [x if x.is_contiguous() else dense(x) for x in tensors]
     if tensors[0].itemsize == 1:  # Older GPUs can't load a float8.
         tensors = [x.bfloat16() for x in tensors]
     addresses, sizes = map(torch.Tensor.data_ptr, tensors), map(torch.Tensor.numel, tensors)
@@ -68,12 +70,13 @@ def check(tensors: list[torch.Tensor], record: torch.Tensor) -> None:
 def _table(
     addresses: tuple[int, ...], sizes: tuple[int, ...], device: torch.device, stream: int
 ) -> tuple[torch.Tensor, int]:
-    """torch's allocator gives a step's gradients the places that the last step's had."""
-    ends = list(accumulate(-(-size // CHUNK.value) for size in sizes))
-    rows = torch.frombuffer(array("q", [*addresses, *sizes, *ends]), dtype=torch.int64)
-    return rows.pin_memory().to(device, non_blocking=True), ends[-1]
+    """torch's allocator often gives a step's gradients the places that an earlier step's had."""
+    rows = array("q", addresses) + _layout(sizes)
+    table = torch.frombuffer(rows, dtype=torch.int64).pin_memory()
+    return table.to(device, non_blocking=True), rows[-1]
 
 
-def _dense(x: torch.Tensor) -> torch.Tensor:
-    """The order of the elements does not matter, so a transposed tensor needs no copy."""
-    return x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).contiguous()
+@functools.lru_cache(maxsize=16)
+def _layout(sizes: tuple[int, ...]) -> "array[int]":
+    """The table's last two rows."""
+    return array("q", [*sizes, *accumulate(-(-size // CHUNK.value) for size in sizes)])

@@ -22,6 +22,11 @@ def widened(x: torch.Tensor) -> torch.Tensor:
     return x.detach().float() if x.itemsize == 1 else x.detach()
 
 
+def dense(x: torch.Tensor) -> torch.Tensor:
+    """For when the order of the elements does not matter. A transposed tensor needs no copy."""
+    return x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).contiguous()
+
+
 def is_finite(x: torch.Tensor) -> bool:
     return bool(widened(x).isfinite().all())
 

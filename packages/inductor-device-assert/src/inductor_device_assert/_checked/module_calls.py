@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Iterable
 from dataclasses import replace
@@ -31,6 +32,7 @@ from .calls import Recording, devices_in_use, this_thread
 from .floats import leaves
 
 _NAME = "_compiled_call_impl"
+_exists, _is_training = functools.partial(operator.is_not, None), operator.attrgetter("training")
 
 
 class ModuleCall(Recording):
@@ -44,7 +46,8 @@ class ModuleCall(Recording):
         self.is_model = facts.has_parameters
         """If not, it is a loss, a transform or a metric, whose results are not tested."""
         self.may_run_again = facts.obstacle is None
-        self._modes = [(m, m.training) for ref in facts.modules if (m := ref()) is not None]
+        self._modules: list[Any] = list(filter(_exists, map(operator.call, facts.modules)))
+        self._modes = list(map(_is_training, self._modules))
         self._versions = self._current_versions()
         self._frame: FrameType | None = None
 
@@ -56,7 +59,8 @@ class ModuleCall(Recording):
     def run(self, args: list[Any]) -> list[Any]:
         self._frame = sys._getframe()
         positional, named = self._structure.unflatten(list(map(_own_copy, args)))
-        changed = [module for module, training in self._modes if module.training != training]
+        modes = zip(self._modules, self._modes, strict=True)
+        changed = [module for module, training in modes if module.training != training]
         try:
             _switch_modes(changed)
             return leaves(self.module(*positional, **named))
@@ -162,7 +166,7 @@ def _start(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, ModuleCall, 
         any(weight.requires_grad for weight in module.parameters())
         or any(getattr(x, "requires_grad", False) for x in call.args)
     )
-    is_stateful = call.is_model or any(own for own, _ in modules.facts(call.module).buffers)
+    is_stateful = call.is_model or any(modules.facts(call.module).buffers)
     return (active, call, needs_gradient) if needs_gradient or is_stateful else None
 
 

@@ -83,11 +83,7 @@ def facts(module: nn.Module) -> Facts:
         weights, inner = list(module.parameters()), paths(module)
         is_shared = any(hasattr(x, "device_mesh") or hasattr(x, "_fsdp_flattened") for x in weights)
         is_shared |= any(isinstance(m, nn.SyncBatchNorm) for m in inner)
-        buffers = [
-            (m._buffers, m._non_persistent_buffers_set)
-            for m in inner
-            if isinstance(m._buffers, dict)
-        ]
+        buffers = [m._buffers for m in inner if isinstance(m._buffers, dict)]
         obstacle = "it would need the other ranks" if is_shared else None
         _described.update(inner)
         by_id = {id(m): path for m, path in inner.items()}

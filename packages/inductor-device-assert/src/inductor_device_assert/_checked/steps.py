@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import weakref
 from collections import deque
-from collections.abc import Iterable
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from .._ir.site import Site
 from .._runtime import threads
 from .._runtime.failure import Failure
 from . import modules, saving
-from .buffers import Snapshot
+from .buffers import History, Snapshot
 from .calls import Earlier, Recording
 from .cause import Cause, Index
 from .diagnosis import diagnose, error_for
@@ -29,13 +29,19 @@ from .rules import Range
 
 _MAX_CALLS, _MAX_CALLS_AT_FIRST = 256, 16
 """How many of a step's last calls can run again. At first there may be no optimizer at all."""
+_gradient_of, _layout_of, _STRIDED = attrgetter("grad"), attrgetter("layout"), {torch.strided}
 
 
 class Step:
     def __init__(
-        self, number: int, root: nn.Module | None, save_to: Path | None, is_first: bool = False
+        self,
+        number: int,
+        root: nn.Module | None,
+        save_to: Path | None,
+        histories: weakref.WeakKeyDictionary[nn.Module, History],
+        is_first: bool = False,
     ) -> None:
-        self.number, self.root, self._save_to = number, root, save_to
+        self.number, self.root, self._save_to, self._histories = number, root, save_to, histories
         self.has_started = False
         """Whether it has had a call that needs a gradient."""
         self.is_scaled = False
@@ -48,6 +54,8 @@ class Step:
         self._forward: deque[weakref.ref[Recording]] = deque(maxlen=_MAX_CALLS)
         self._results = WeakIdKeyDictionary()
         self._buffers: dict[object, Snapshot] = {}
+        if is_first and root is not None and not threads.may_be_capturing():
+            self._snapshot(root).end()
 
     def add(self, call: Recording) -> None:
         """Before a call that needs a gradient. An earlier one's result can be computed again."""
@@ -84,7 +92,11 @@ class Step:
             key = owner, self.has_started
             if owner is not None and not (self.has_started and key in self._buffers):
                 self._buffers.pop(key, None)
-                self._buffers[key] = Snapshot(modules.facts(owner).buffers, self.has_started)
+                self._buffers[key] = self._snapshot(owner)
+
+    def _snapshot(self, owner: nn.Module) -> Snapshot:
+        history = self._histories.get(owner) or self._histories.setdefault(owner, History())
+        return Snapshot(modules.facts(owner).buffers, history, self.has_started)
 
     def renew(self, number: int) -> None:
         """For a step that a CUDA graph has captured, before a replay."""
@@ -102,6 +114,13 @@ class Step:
         for snapshot in self._buffers.values():
             snapshot.call_ended()
 
+    def end(self) -> None:
+        """Precedes `test` and `restore_buffers_if`."""
+        if threads.may_be_capturing():  # Each replay takes its own copies.
+            self._buffers = {}
+        for snapshot in self._buffers.values():
+            snapshot.end()
+
     def restore_buffers(self) -> None:
         for snapshot in reversed(self._buffers.values()):
             snapshot.restore()
@@ -110,17 +129,15 @@ class Step:
         for snapshot in reversed(self._buffers.values()):
             snapshot.restore_if(flag)
 
-    def test(self, weights: Iterable[torch.Tensor]) -> None:
+    def test(self, weights: list[torch.Tensor]) -> None:
         """The weights' gradients, and the buffers, whose NaN need not reach those."""
-        owners: list[torch.Tensor | None] = []
-        tensors: list[Any] = []
-        for weight in () if self.is_scaled else weights:
-            if (x := weight.grad) is not None:
-                owners.append(weight)
-                is_plain = type(x) is torch.Tensor and x.layout is torch.strided
-                tensors.append(x if is_plain else _plain(x))
+        owners: list[Any] = [] if self.is_scaled else weights
+        tensors: list[Any] = list(map(_gradient_of, owners))
+        # This runs on the host in each step, so the usual case has no loop in Python.
+        if set(map(type, tensors)) - {torch.Tensor} or set(map(_layout_of, tensors)) - _STRIDED:
+            owners = [weight for weight in owners if weight.grad is not None]
+            tensors = [_plain(weight.grad) for weight in owners]
         tensors += (x for snapshot in self._buffers.values() for x in snapshot.new_nans())
-        owners += [None] * (len(tensors) - len(owners))
         groups: Any = _group_tensors_by_device_and_dtype([tensors], True) if tensors else {}
         for (_, dtype), ((group,), numbers) in groups.items():
             make_error = partial(self._error_of, owners, numbers)
@@ -134,9 +151,9 @@ class Step:
         )
 
     def _error_of(self, weights: Any, numbers: Any, index: Index, _: object) -> BaseException:
-        calls, weight = self.last_calls(), weights[numbers[index[0]]]
-        if weight is None:
+        if numbers[index[0]] >= len(weights):
             return self._forward_error("a buffer holds a NaN")
+        calls, weight = self.last_calls(), weights[numbers[index[0]]]
         roots = (root for root in (self.root, *(call.root for call in calls)) if root is not None)
         named = (pair for root in roots for pair in root.named_parameters())
         name = next((f"`{name}`" for name, x in named if x is weight), "a weight")

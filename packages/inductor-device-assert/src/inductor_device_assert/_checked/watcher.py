@@ -64,7 +64,9 @@ class Watcher:
         self.root, self.selection = root, selection
         self._world = World() if group is None else None
         self._on_failure, self.goes_on = on_failure, on_failure is not None
-        self._new_step = partial(Step, root=root, save_to=save_to)
+        self._new_step = partial(
+            Step, root=root, save_to=save_to, histories=weakref.WeakKeyDictionary()
+        )
         self.step = self._new_step(0, is_first=True)
         self.is_stepping = False
         self.ends = 0
@@ -191,6 +193,7 @@ class Watcher:
             step, self._optimizers, self._advances = self.step, {id(optimizer): optimizer}, True
             step.optimizer, self._has_last_failed = id(optimizer), False
         try:
+            step.end()
             if "nan" in self.selection.checks:
                 step.test([w for each in optimizers.values() for w in weights_of(each)])
             flag = protect()
@@ -215,6 +218,7 @@ class Watcher:
         if step is None:
             step, self.step = self.step, self._new_step(self.step.number)
         if "nan" in self.selection.checks:
+            step.end()
             step.test(weights_of(optimizer))
         return step
 
@@ -288,7 +292,8 @@ class Watcher:
             roots = {call.module for call in step.calls if hasattr(call, "module")}
             weights = [ref() for ref in step.leaves.values()]
             weights += (weight for root in roots for weight in root.parameters())
-            step.test(weight for weight in weights if weight is not None)
+            step.end()
+            step.test([weight for weight in weights if weight is not None])
 
     def _failed_steps(self) -> list[Step]:
         """The one that failed, and those that were skipped after it."""
