@@ -35,6 +35,7 @@ def test_the_examples_in_the_manual_run(page, tmp_path, monkeypatch):
 def test_the_doctor_finds_nothing_wrong():
     output = subprocess.check_output([COMMAND, "doctor"], text=True)
     assert output.endswith("\n0 problems\n") and "stops a NaN on the CPU" in output, output
+    assert "checked() names and skips a NaN and a bad index on the CPU" in output
 
 
 def test_the_doctor_says_what_is_off_and_why():
@@ -84,6 +85,8 @@ def test_the_demo_runs_outside_the_checkout(tmp_path):
         " in layers.0\n",
         "still finite: True",
         "matches eager: True",
+        "DeviceAssertionError: div produced a NaN",
+        "4 of 6 steps were made, and the weights are finite: True",
         "fx-meta-propagate",
     ]:
         assert expected in output, output

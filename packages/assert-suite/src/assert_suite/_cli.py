@@ -31,10 +31,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _demo(options: argparse.Namespace) -> int:
     # They import torch, which `--help` need not.
-    from . import _demo_asserts, _demo_match, _demo_metadata
+    from . import _demo_asserts, _demo_checked, _demo_match, _demo_metadata
 
     try:
-        for part in (_demo_asserts, _demo_metadata, _demo_match):
+        for part in (_demo_asserts, _demo_checked, _demo_metadata, _demo_match):
             part.run()
             print()
     except Exception as error:  # No C++ compiler, say, or a library that is switched off.

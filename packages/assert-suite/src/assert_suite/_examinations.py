@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable
 from importlib import import_module
 from operator import attrgetter
+from typing import Any
 
 Rows = list[tuple[str, bool, str]]
 """A name, whether all is well, and the details."""
@@ -86,7 +87,7 @@ def asserts() -> Rows:
         weight.sub_(gradient)
 
     rows = []
-    for device in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
+    for device, where in _devices().items():
         weight, bad, index = torch.ones(99, device=device), torch.ones(99, device=device), None
         bad[70] = torch.nan
         try:
@@ -95,11 +96,39 @@ def asserts() -> Rows:
             index = error.index
         update(weight, torch.ones_like(weight))
         ok = index == (70,) and not weight.any()
-        where = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
         rows.append(
             ("", ok, f"a compiled assert {'stops' if ok else 'does not stop'} a NaN on {where}")
         )
     return rows
+
+
+def training() -> Rows:
+    import torch
+    from inductor_device_assert import checked
+
+    rows = []
+    for device, where in _devices().items():
+        model = torch.nn.Sequential(torch.nn.Embedding(3, 2), torch.nn.LayerNorm(2, eps=0))
+        model[0].get_parameter("weight").data[1] = 0  # This row has no variance to divide by.
+        optimizer = torch.optim.SGD(model.to(device).parameters(), fused=True)
+        errors: list[Any] = []
+        with checked(model, on_failure=errors.append):
+            for ids in torch.tensor([[0], [1], [9], [2]], device=device):
+                model(ids).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        ok = [(error.step, error.module) for error in errors] == [(1, "1"), (2, "0")]
+        ok &= all(weight.isfinite().all() for weight in model.parameters())
+        verb = "names and skips" if ok else "does not name and skip"
+        rows.append(("", ok, f"checked() {verb} a NaN and a bad index on {where}"))
+    return rows
+
+
+def _devices() -> dict[str, str]:
+    import torch
+
+    gpu = {"cuda": torch.cuda.get_device_name()} if torch.cuda.is_available() else {}
+    return {"cpu": "the CPU", **gpu}
 
 
 def metadata() -> Rows:
@@ -145,6 +174,6 @@ GROUPS: list[dict[tuple[str, str], Callable[[], Rows]]] = [
         ("self-tests", "fx-meta-propagate"): metadata,
         ("self-tests", "debug-handle-match"): matching,
     },
-    {("self-tests", "inductor-device-assert"): asserts},
+    {("self-tests", "inductor-device-assert"): asserts, ("self-tests", "checked"): training},
 ]
 """By section and name. Each group has one process."""
