@@ -5,7 +5,8 @@ python benchmarks/checked_cost.py [--peers] [part of a name ...]        needs tr
 On a GPU, the steps use bfloat16 autocast. `--peers` adds the variants that need a compile of their
 own: `nan_asserts`, and the `inductor_checked` backend outside any block. `nan_asserts` refuses any
 infinity, even in a healthy step. Its cell then says "alarm". The backend waits after each compiled
-call and after backward, and "its waits" is plain Inductor that does the same.
+call and after backward, and "its waits" is plain Inductor that does the same. "Two waits" waits
+after the loss and after backward.
 """
 
 import sys
@@ -27,7 +28,7 @@ MODELS = {
     "ViT": models.vit,
     "recommender": models.recommender,
 }
-COLUMNS = ["checked", "gradients", "anomaly", "nan_asserts", "backend", "its waits"]
+COLUMNS = ["checked", "gradients", "anomaly", "nan_asserts", "backend", "its waits", "two waits"]
 
 
 def finish(*_):
@@ -42,12 +43,15 @@ def then_wait(function, *args, **kwargs):
 
 def compiler(model, by_layer, waits=False, **options):
     """Returns a function that gives the model, compiled in this way."""
+
+    def compile(function):
+        compiled = torch.compile(function, **options)
+        return partial(then_wait, compiled) if waits else compiled
+
     if not by_layer:
-        compiled = torch.compile(model, **options)
+        compiled = compile(model)
         return lambda: compiled
-    layers = {layer: torch.compile(layer._call_impl, **options) for layer in model.model.layers}
-    if waits:
-        layers = {layer: partial(then_wait, compiled) for layer, compiled in layers.items()}
+    layers = {layer: compile(layer._call_impl) for layer in model.model.layers}
 
     def switch():
         for layer, compiled in layers.items():
@@ -63,13 +67,12 @@ def variants(name, with_peers, size="gpu" if ON_GPU else "cpu"):
     optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
     found_inf = torch.zeros((), device=DEVICE)
 
-    def step(compiled, after_each_pass=lambda: None, before_step=lambda: None):
+    def step(compiled, after_forward=lambda: None, before_step=lambda: None):
         optimizer.zero_grad()
         with torch.autocast(DEVICE, torch.bfloat16, enabled=ON_GPU):
             loss = loss_of(compiled())
-        after_each_pass()
+        after_forward()
         loss.backward()
-        after_each_pass()
         before_step()
         optimizer.step()
 
@@ -86,7 +89,8 @@ def variants(name, with_peers, size="gpu" if ON_GPU else "cpu"):
     if with_peers:
         steps["nan_asserts"] = partial(step, compile(options={"nan_asserts": True}))
         steps["backend"] = partial(step, compile(backend="inductor_checked"))
-        steps["its waits"] = partial(step, compile(waits=True), after_each_pass=finish)
+        steps["its waits"] = partial(step, compile(waits=True), before_step=finish)
+        steps["two waits"] = partial(plain, after_forward=finish, before_step=finish)
     blocks = {"checked": partial(checked, model), "anomaly": torch.autograd.detect_anomaly}
     return steps, blocks
 

@@ -15,8 +15,11 @@ class Average(nn.Linear):
     def __init__(self):
         super().__init__(4, 4)
         self.register_buffer("mean", torch.zeros(4))
+        self.register_buffer("calls", torch.tensor(0))
+        self.register_buffer("scale", torch.ones(2).to(torch.float8_e4m3fn))
 
     def forward(self, x):
+        self.calls = self.calls + 1
         self.mean = 0.9 * self.mean + 0.1 * x.detach().mean(0)
         return super().forward(x - self.mean)
 

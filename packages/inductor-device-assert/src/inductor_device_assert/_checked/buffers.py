@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
@@ -40,6 +40,7 @@ class _Slot:
     name: str
     tensor: torch.Tensor
     shape: torch.Size
+    version: int
     is_replaced: bool = False
     """Whether other code has put another kind of tensor there, as `half()` does."""
 
@@ -49,6 +50,9 @@ class _Slot:
     def state(self) -> object:
         x = self.buffers.get(self.name)
         return id(x), x is self.tensor and x._version
+
+    def seems_unchanged(self) -> bool:
+        return self.state() == (id(self.tensor), self.version)
 
     def now(self) -> torch.Tensor | None:
         """What the module holds, unless that no longer fits the copy."""
@@ -91,8 +95,11 @@ class _Group:
 
 class Snapshot:
     @torch.no_grad()
-    def __init__(self, buffers: list[Buffers], history: History, trains: bool) -> None:
-        self._history = history
+    def __init__(
+        self, buffers: list[Buffers], unsaved: Container[object], history: History, trains: bool
+    ) -> None:
+        self._history, self._unsaved = history, unsaved
+        self._has_ended = False
         self._slots: list[_Slot] = []
         self._lazy: list[tuple[Buffers, str]] = []
         self._constants: list[tuple[_Slot, Constant]] = []
@@ -104,7 +111,7 @@ class Snapshot:
                 if not _is_plain(x):
                     self._lazy += [(own, name)] if "running_" in name and is_lazy(x) else []
                     continue
-                self._slots.append(slot := _Slot(own, name, x, x.shape))
+                self._slots.append(slot := _Slot(own, name, x, x.shape, x._version))
                 if (size := x.nbytes if x.numel() > _SMALL else 0) <= room[x.dtype]:
                     room[x.dtype] -= size
                     groups.setdefault((x.dtype, x.get_device(), x.ndim == 0), []).append(slot)
@@ -136,7 +143,7 @@ class Snapshot:
     def call_started(self) -> None:
         """Until `call_ended`, a change to a buffer is the call's, and a failure undoes it."""
         self._follow_the_user()
-        self._states = None
+        self._states, self._has_ended = None, False
 
     def call_ended(self) -> None:
         self._states = [slot.state() for slot in self._slots]
@@ -166,8 +173,9 @@ class Snapshot:
     def end(self) -> None:
         """Read the buffers, for `new_nans`, `restore_if` and the next step."""
         self._find_changed_constants()
-        for group in self._floats():
+        for group in self._groups:
             group.end = _joined(group.now())
+        self._has_ended = True
         self._history.ends = {group.key: group.end for group in self._floats()}
 
     def new_nans(self) -> Iterator[torch.Tensor]:
@@ -177,16 +185,29 @@ class Snapshot:
 
     @torch.inference_mode()
     def restore_if(self, flag: torch.Tensor) -> None:
-        """Take the NaNs out with no wait, before code such as a moving average reads them."""
+        """Take the NaNs out with no wait, before code such as a moving average reads them.
+
+        Those that `state_dict` leaves out are mostly constants, and can be left to `restore`.
+        """
         self._follow_the_user()
         for group in self._floats():
-            if group.copy.device == flag.device:
+            is_idle = all(x.key() in self._unsaved and x.seems_unchanged() for x in group.slots)
+            if group.copy.device == flag.device and not is_idle:
                 torch.where(flag.bool(), group.start(), group.end, out=group.end)
                 torch._foreach_copy_([x.data for x in group.now()], group.parts(group.end))
 
-    def restore(self) -> None:
+    @torch.no_grad()
+    def keep_other_writes(self) -> None:
+        """Precedes `restore`. The host may hear of a failure well after the step has ended."""
         self._find_changed_constants()
         self._follow_the_user()
+        for group in self._groups if self._has_ended else ():
+            now = _joined(group.now())
+            group.copy = now.where((now != group.end) & (now == now), group.copy)
+        self._has_ended = False
+
+    @torch.no_grad()
+    def restore(self) -> None:
         for slot in self._slots:
             if slot.name in slot.buffers and not slot.is_replaced:
                 slot.buffers[slot.name] = slot.tensor

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -46,10 +46,9 @@ def diagnose(
     for backward in (False, True)[: 1 + in_backward]:
         for call in reversed(calls) if backward else calls:
             run = _SecondRun(call)
-            if call.step:
-                call.step.restore_buffers()
+            buffers = call.step.with_first_buffers() if call.step else nullcontext()
             try:
-                with _leaving_no_trace(run.tracer):
+                with buffers, _leaving_no_trace(run.tracer):
                     if cause := run.cause(backward, in_backward, counts_infinity):
                         return cause
                     run.doubt = _FROM_LATER if may_be_later else run.doubt

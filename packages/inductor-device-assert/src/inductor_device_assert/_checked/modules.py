@@ -66,6 +66,8 @@ class Facts(NamedTuple):
 
     has_parameters: bool
     buffers: list[Buffers]
+    unsaved: set[tuple[int, str]]
+    """The buffers that are not persistent, by the id of their dict and their name."""
     modules: list[ref[nn.Module]]
     paths: dict[int, str]
     """By id, so as not to keep the module alive."""
@@ -83,12 +85,14 @@ def facts(module: nn.Module) -> Facts:
         weights, inner = list(module.parameters()), paths(module)
         is_shared = any(hasattr(x, "device_mesh") or hasattr(x, "_fsdp_flattened") for x in weights)
         is_shared |= any(isinstance(m, nn.SyncBatchNorm) for m in inner)
-        buffers = [m._buffers for m in inner if isinstance(m._buffers, dict)]
+        plain = [m for m in inner if isinstance(m._buffers, dict)]
+        buffers = [m._buffers for m in plain]
+        unsaved = {(id(m._buffers), name) for m in plain for name in m._non_persistent_buffers_set}
         obstacle = "it would need the other ranks" if is_shared else None
         _described.update(inner)
         by_id = {id(m): path for m, path in inner.items()}
         known = _facts[module] = Facts(
-            bool(weights), buffers, list(map(ref, inner)), by_id, obstacle
+            bool(weights), buffers, unsaved, list(map(ref, inner)), by_id, obstacle
         )
     return known
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import weakref
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -96,7 +98,8 @@ class Step:
 
     def _snapshot(self, owner: nn.Module) -> Snapshot:
         history = self._histories.get(owner) or self._histories.setdefault(owner, History())
-        return Snapshot(modules.facts(owner).buffers, history, self.has_started)
+        facts = modules.facts(owner)
+        return Snapshot(facts.buffers, facts.unsaved, history, self.has_started)
 
     def renew(self, number: int) -> None:
         """For a step that a CUDA graph has captured, before a replay."""
@@ -122,8 +125,21 @@ class Step:
             snapshot.end()
 
     def restore_buffers(self) -> None:
+        for snapshot in self._buffers.values():
+            snapshot.keep_other_writes()
         for snapshot in reversed(self._buffers.values()):
             snapshot.restore()
+
+    @contextmanager
+    def with_first_buffers(self) -> Iterator[None]:
+        """For a second run, whose own writes are undone too."""
+        self.restore_buffers()
+        self.call_started()
+        try:
+            yield
+        finally:
+            self.restore_buffers()
+            self.call_ended()
 
     def restore_buffers_if(self, flag: torch.Tensor) -> None:
         for snapshot in reversed(self._buffers.values()):
