@@ -4,19 +4,21 @@ python benchmarks/checked_cost.py [--peers] [part of a name ...]        needs tr
 
 On a GPU, the steps use bfloat16 autocast. `--peers` adds the variants that need a compile of their
 own: `nan_asserts`, and the `inductor_checked` backend outside any block. `nan_asserts` refuses any
-infinity, even in a healthy step. Its cell then says "alarm". The backend waits after each compiled
-call and after backward, and "its waits" is plain Inductor that does the same. "Two waits" waits
-after the loss and after backward.
+infinity, even in a healthy step. Its cell then says "alarm". The backend waits at the end of each
+graph, forward and backward, and "its waits" is plain Inductor that does the same. "Two waits" waits
+later: after the loss, and after `backward()`.
 """
 
 import sys
 from contextlib import nullcontext
 from functools import partial
+from unittest.mock import patch
 
 import checked_models as models
 import torch
 from asserts_timing import overheads, take_turns
 from inductor_device_assert import checked
+from torch._inductor.output_code import CompiledFxGraph
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -35,23 +37,23 @@ def finish(*_):
     torch.cuda.synchronize() if ON_GPU else None
 
 
-def then_wait(function, *args, **kwargs):
-    result = function(*args, **kwargs)
-    finish()
-    return result
+def wait_in_each_graph():
+    original = CompiledFxGraph.__call__
+
+    def call(graph, inputs):
+        outputs = original(graph, inputs)
+        finish()
+        return outputs
+
+    return patch.object(CompiledFxGraph, "__call__", call)
 
 
-def compiler(model, by_layer, waits=False, **options):
+def compiler(model, by_layer, **options):
     """Returns a function that gives the model, compiled in this way."""
-
-    def compile(function):
-        compiled = torch.compile(function, **options)
-        return partial(then_wait, compiled) if waits else compiled
-
     if not by_layer:
-        compiled = compile(model)
+        compiled = torch.compile(model, **options)
         return lambda: compiled
-    layers = {layer: compile(layer._call_impl) for layer in model.model.layers}
+    layers = {layer: torch.compile(layer._call_impl, **options) for layer in model.model.layers}
 
     def switch():
         for layer, compiled in layers.items():
@@ -89,10 +91,10 @@ def variants(name, with_peers, size="gpu" if ON_GPU else "cpu"):
     if with_peers:
         steps["nan_asserts"] = partial(step, compile(options={"nan_asserts": True}))
         steps["backend"] = partial(step, compile(backend="inductor_checked"))
-        steps["its waits"] = partial(step, compile(waits=True), before_step=finish)
+        steps["its waits"] = plain
         steps["two waits"] = partial(plain, after_forward=finish, before_step=finish)
     blocks = {"checked": partial(checked, model), "anomaly": torch.autograd.detect_anomaly}
-    return steps, blocks
+    return steps, blocks | {"its waits": wait_in_each_graph}
 
 
 def prepare(name, with_peers):

@@ -72,27 +72,26 @@ def test_under_checkpointing(layers, reentrant):
 @pytest.mark.parametrize("on_the_node", [False, True])
 def test_an_optimizer_in_backward_makes_no_bad_step(layers, on_the_node):
     weight = layers[0].bias
-    optimizer = torch.optim.SGD([weight], 0.1)
     node = torch.autograd.graph.get_gradient_edge(weight).node
 
-    def by_hand(weight):
+    def step(*_):
         weight.data -= weight.grad
 
     if on_the_node:
-        node.register_hook(lambda *_: optimizer.step())
+        node.register_hook(step)
     else:
-        weight.register_post_accumulate_grad_hook(by_hand)
+        weight.register_post_accumulate_grad_hook(step)
     fails_in_the_middle(layers)
     assert not weight.any()
 
 
-def test_another_error_in_backward_leaves_no_failure_behind(layers):
+def test_a_bad_gradient_reaches_no_hook(layers):
     want = passes(layers)
     layers.zero_grad()
     hidden = layers[:2](torch.arange(4.0, device=layers[0].weight.device))
     hidden.register_hook(lambda _: 1 / 0)
     layers[4].floor.fill_(0)
-    with pytest.raises((DeviceAssertionError, ZeroDivisionError)):
+    with pytest.raises(DeviceAssertionError):
         layers[2:](hidden).sum().backward()
     layers[4].floor.fill_(1)
     layers.zero_grad()

@@ -64,7 +64,6 @@ class _Checked(Client):
     def loaded(self, compiled: CompiledFxGraph) -> None:
         if self._traced and not compiled.fx_kwargs.get("is_backward"):
             self._traced.seeds, self._traced.random_on = vars(compiled)[_RANDOM]
-            self._traced.is_followed_by_writes = exposure.is_followed_by_writes(compiled)
 
 
 def compile_graph(

@@ -15,8 +15,7 @@ from torch import nn
 from torch.fx import GraphModule, Interpreter, traceback
 
 from .._ir.place import Place, module_of, source_path
-from .._runtime import late_waits
-from .._runtime.failure import Failure, Wait
+from .._runtime.failure import Failure
 from . import held_error, modules, scaler, watcher
 from .calls import Recording, this_thread
 from .cause import Cause
@@ -37,7 +36,6 @@ class Traced:
         self.gm, self.graph, self.selection = gm, copy.deepcopy(gm.graph), selection
         self.seeds: dict[torch.device, int] = {}
         self.random_on: list[torch.device] = []
-        self.is_followed_by_writes = True
         self.anchor: tuple[int, str] | None = None
         """A parameter, whose path from the root tells where in a model the graph was called."""
         for position, node in enumerate(gm.graph.find_nodes(op="placeholder")):
@@ -64,9 +62,6 @@ class Traced:
                 return results
             finally:
                 thread.graph_call = outer
-                if current.waits and (failure := late_waits.first_failure(current.waits)):
-                    results = None  # CUDA graphs would take those in a traceback for live ones.
-                    raise failure.error()
 
         return call
 
@@ -94,8 +89,6 @@ class GraphCall(Recording):
         self._rerun = self if is_alone else within
         self._anchor = args[traced.anchor[0]] if traced.anchor else None
         self._is_in_backward = self.may_overflow = False
-        self.waits: list[Wait] = []
-        """Forward's, put off while AOTAutograd saves its tensors for backward."""
         self.args = list(args) if is_alone else []
         if traced.seeds:
             self._rerun.note_seeds(traced.seeds)  # type: ignore[union-attr]
@@ -121,13 +114,6 @@ class GraphCall(Recording):
             # The loss may live on for a step, and must not keep the arguments alive.
             node.register_hook(lambda *_: kept.pop(_CALL, None) and None)
 
-    def waits_later(self, wait: Wait) -> bool:
-        if self._is_in_backward:
-            return late_waits.until_backward_ends(wait, lambda node: _CALL in node.metadata)
-        if is_safe := this_thread.graph_call is self and not self._traced.is_followed_by_writes:
-            self.waits.append(wait)
-        return is_safe
-
     def holds(self, failure: Failure) -> bool:
         role, selection = failure.site.automatic, self._traced.selection
         if self.may_overflow and role not in ("", "operand"):
@@ -141,8 +127,6 @@ class GraphCall(Recording):
         return held_error.hold(failure, "inf" in selection.checks) or is_tested_later
 
     def error(self, failure: Failure) -> BaseException:
-        if self._is_in_backward and (first := late_waits.failure_so_far()):
-            return first.error()
         site = failure.site
         failure = replace(failure, site=replace(site, place=self._from_root(site.place)))
         found: Cause | str | None = None
@@ -224,9 +208,6 @@ class _ScaledOrNot:
     @classmethod
     def current(cls) -> Any:
         return cls() if scaler.is_scaled_backward() else None
-
-    def waits_later(self, wait: Wait) -> bool:
-        return False
 
     def holds(self, failure: Failure) -> bool:
         return failure.site.automatic == "gradient"

@@ -14,7 +14,7 @@ from .._ir.encoding import encode
 from .._ir.site import Site
 from .._runtime import Graph, mark, record, threads
 from .._runtime.deferred_block import current_block
-from .._runtime.failure import Failure, Wait
+from .._runtime.failure import Failure
 from .._runtime.guard import this_thread
 from .cause import Index, unravel
 from .floats import first_true, widened
@@ -33,9 +33,6 @@ class _Check:
 
     def __init__(self, shape: torch.Size, make_error: MakeError) -> None:
         self._shape, self._make_error = shape, make_error
-
-    def waits_later(self, wait: Wait) -> bool:
-        return False
 
     def holds(self, failure: Failure) -> bool:
         return False

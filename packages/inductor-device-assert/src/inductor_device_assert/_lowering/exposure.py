@@ -83,11 +83,6 @@ def note_exposure(
     vars(compiled)[_EXPOSURE] = is_exposed, writes, curable & {CPP, TRITON}, later
 
 
-def is_followed_by_writes(compiled: CompiledFxGraph) -> bool:
-    """Whether AOTAutograd writes to an input once the graph has returned."""
-    return bool(vars(compiled)[_EXPOSURE][-1])
-
-
 def protect_exposed(compiled: CompiledFxGraph) -> None:
     """This is called for a graph from a cache too."""
     is_exposed, writes, curable, later = vars(compiled).get(_EXPOSURE, (False, False, set(), ()))

@@ -5,7 +5,6 @@ kernels         the Triton functions that write them
 ring            a graph's records on a GPU
 status          the word that they share, through which one failure stops all later harm
 guard           around one call: hand out a record, wait for it, raise
-late_waits      a backward graph's wait, put off until the end of the pass
 wrapper_calls   what Inductor's generated wrapper calls between kernels
 failure         the exception; `eager` raises the same one where nothing is compiled
 deferred_block  `deferred()`, which waits later, and in which all `ranks` can raise together

@@ -17,9 +17,6 @@ from .._ir.site import Site
 Explain = Callable[[int], BaseException | None]
 """Builds the error of a check, by `Site.number`, from the call in which it failed."""
 
-Wait = Callable[[], "Failure | None"]
-"""Waits for the checks of a call that has been launched. It must be called, and only once."""
-
 _UNCLAIMED = "_unclaimed_failure"
 
 
@@ -28,9 +25,6 @@ class Call(Protocol):
 
     may_overflow: bool
     """Whether a `GradScaler` deals with its bad results. It then waits inside a block too."""
-
-    def waits_later(self, wait: Wait) -> bool:
-        """Take over the wait, if the host has work that it can safely do first."""
 
     def holds(self, failure: Failure) -> bool:
         """Take over the failure of a call that has all its outputs, if the caller may go on."""

@@ -6,7 +6,6 @@ import ctypes
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +13,10 @@ import torch
 from .._ir.encoding import decode
 from . import optimizers, threads
 from .deferred_block import Block, current_block, open_blocks
-from .failure import Call, Explain, Failure
+from .failure import Call, Explain
 from .layout import FAILURE, LATCH, Layout
 from .ring import Ring, Rings
-from .status import Status, take_status
+from .status import take_status
 from .user_graphs import current_capture
 
 Entry = Callable[[list[Any]], Any]
@@ -73,7 +72,6 @@ class Graph:
         """Whether the host's wait ends with the whole call, and not at an event inside it."""
         self._has_checks = bool(sites)
         self._find_call = find_call
-        self._may_wait_later = not rehearsal and all(site.automatic for site in self.layout.sites)
         self._remembers = self.layout.needs_call
         # Later, Dynamo might have to compile an optimizer again where it can't, as in a capture.
         optimizers.watch()
@@ -203,30 +201,20 @@ class Graph:
             ring.remember(None, running.call)
         try:
             outputs = entry(args)
+            (ring.stream if self.marks_after_call else ring.checked).synchronize()
         except BaseException as raised:
             status.must_be_read = True
             failure = status.take_failure(_unchecked(running))
-            status.release(is_still_read=True)
             if failure is None or not isinstance(raised, Exception):
                 raise
         else:
-            end = ring.stream if self.marks_after_call else ring.checked
-            # A pinned ring would serve the graph's next call before this one's wait.
-            call = None if open_blocks or rings.pinned else running.call
-            if call and self._may_wait_later and call.waits_later(partial(self._wait, status, end)):
-                return outputs
-            if (failure := self._wait(status, end)) is None:
+            failure = status.take_failure() if status.posted.value else None
+            if failure is None or self.rehearsal or failure.is_held():
                 return outputs
             del outputs
-        raise failure.error()
-
-    def _wait(self, status: Status, end: Any) -> Failure | None:
-        try:
-            end.synchronize()
         finally:
-            failure = status.take_failure() if status.posted.value else None
             status.release(is_still_read=True)
-        return None if failure is None or self.rehearsal or failure.is_held() else failure
+        raise failure.error()
 
 
 def _unchecked(running: _Running) -> torch.Tensor | None:

@@ -21,7 +21,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from . import late_waits, ranks, threads
+from . import ranks, threads
 from .deferred_block import Block, current_block, open_blocks, open_groups
 from .user_graphs import current_capture
 
@@ -76,8 +76,6 @@ vars(_may_break)["_dynamo_marked_constant"] = True
 @threads.untraced
 def _start(optimizer: Any, args: Any, kwargs: Any) -> Any:
     _restore_found_inf(optimizer)  # A step that raises does not reach the second hook.
-    if threads.in_backward() and (failure := late_waits.failure_so_far()):
-        raise failure.error()
     if (block := current_block()) is None and current_capture() is None:
         return None
     if block:
