@@ -253,3 +253,79 @@ def test_a_buffer_may_be_reset_to_nan_between_steps(device):
             task.net(torch.randn(3, 4, device=device))[0].sum().backward()
             optimizer.step()
     assert task.centre.isnan().all()
+
+
+def train(model, batches, before=lambda step, x: None, fused=False):
+    """Returns the steps that failed."""
+    optimizer, errors = optim.SGD(model.parameters(), 0.1, fused=fused), []
+    with checked(model, on_failure=errors.append):
+        for step, x in enumerate(batches):
+            before(step, x)
+            model(x).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return [error.step for error in errors]
+
+
+class Rope(nn.Linear):
+    def __init__(self, grows):
+        super().__init__(1, 1)
+        self.grows, self.length = grows, torch.tensor(2)
+        self.register_buffer("table", torch.full((2,), 2.0), persistent=False)
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.length = torch.tensor(len(x))
+            self.table = x.new_full([len(x) if self.grows else 2], len(x))
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("grows", [False, True])
+def test_a_cache_stays_in_step_with_its_length(device, grows, fused):
+    model, ones = Rope(grows).to(device), torch.ones(3, 1, device=device)
+    assert train(model, [ones[:2], ones * math.nan, ones], fused=fused) == [1]
+    assert model.table.tolist() == [3] * (2 + grows)
+
+
+class Queue(nn.Linear):
+    """No gradient depends on what it holds."""
+
+    def __init__(self, first):
+        super().__init__(1, 1)
+        self.register_buffer("seen", first)
+
+    def forward(self, x):
+        self.seen = x[0] if self.seen is None else torch.cat([self.seen, x[0]])
+        return super().forward(x[1:])
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("first", [None, torch.ones(0), torch.ones(1).expand(2)])
+def test_a_buffer_that_grows_gets_no_nan(device, first, fused):
+    batches = torch.ones(4, 2, 1, device=device)
+    batches[0], batches[2, 0] = math.nan, math.nan
+    model = Queue(first).to(device)
+    assert train(model, batches, fused=fused) == [0, 2]
+    assert model.seen.tolist() == [1] * (2 if first is None else 2 + len(first))
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize(("name", "step"), [("small", 1), ("over 64 MiB", 0), ("over 64 MiB", 1)])
+@pytest.mark.thorough
+def test_a_bank_that_is_filled_before_the_call_recovers(device, name, step, bad):
+    model = Bank(BANKS[name]().to(device), persistent=True).to(device)
+    model.register_forward_hook(lambda module, _, y: y * module.bank[0].sum())
+    batches = torch.ones(3, 2, 4, device=device)
+    batches[step] = bad
+    assert train(model, batches, lambda _, x: model.bank[:1].add_(x[0, 0] / 2**14)) == [step]
+    assert (model.bank[0] == 2 / 2**14).all()
+
+
+def test_a_module_that_is_inserted_later_is_covered():
+    model, batches = nn.Sequential(nn.Linear(2, 2)), torch.randn(3, 4, 2)
+    batches[2] = math.nan
+    assert train(
+        model, batches, lambda step, _: step == 1 and model.insert(0, nn.BatchNorm1d(2))
+    ) == [2]
+    assert model[0].running_mean.isfinite().all()

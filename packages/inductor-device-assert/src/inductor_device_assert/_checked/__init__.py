@@ -19,6 +19,6 @@ cause         follows the bad element back
 saving        writes it all to a folder
 
 `checked()` is a `block`, whose `watcher` follows the `steps` of training and their `buffers`,
-of which the largest are taken for `constants`. Its ranks are by default those of the `world` that
-work together.
+with `buffer_copies` or, for the largest, `constants`. Its ranks are by default those of the `world`
+that work together.
 """

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from itertools import compress
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet, ref
 
 from torch import nn
 from torch._dynamo import OptimizedModule
 
 from .._ir.place import Place, is_library
-from .buffers import Buffers
 
 # By id, since the code that Dynamo generates has no hash.
 _MODULE_CALLS = {id(nn.Module._call_impl.__code__), id(nn.Module._wrapped_call_impl.__code__)}
@@ -65,14 +65,18 @@ class Facts(NamedTuple):
     """About an outermost module. Finding them takes too long to do on each call."""
 
     has_parameters: bool
-    buffers: list[Buffers]
-    unsaved: set[tuple[int, str]]
-    """The buffers that are not persistent, by the id of their dict and their name."""
     modules: list[ref[nn.Module]]
+    buffers: list[Any]
+    """The `_buffers` of each of those."""
+    lengths: list[tuple[ref[Any], int]]
+    """Of the containers, whose `insert` calls no registration hook."""
     paths: dict[int, str]
     """By id, so as not to keep the module alive."""
     obstacle: str | None
     """Why it can't run again."""
+
+    def with_buffers(self) -> list[nn.Module]:
+        return [m for each in compress(self.modules, self.buffers) if (m := each()) is not None]
 
 
 _facts: WeakKeyDictionary[nn.Module, Facts] = WeakKeyDictionary()
@@ -81,18 +85,18 @@ _described: WeakSet[nn.Module] = WeakSet()
 
 
 def facts(module: nn.Module) -> Facts:
-    if (known := _facts.get(module)) is None:
+    known = _facts.get(module)
+    if known is None or any(len(each() or ()) != length for each, length in known.lengths):
         weights, inner = list(module.parameters()), paths(module)
         is_shared = any(hasattr(x, "device_mesh") or hasattr(x, "_fsdp_flattened") for x in weights)
         is_shared |= any(isinstance(m, nn.SyncBatchNorm) for m in inner)
-        plain = [m for m in inner if isinstance(m._buffers, dict)]
-        buffers = [m._buffers for m in plain]
-        unsaved = {(id(m._buffers), name) for m in plain for name in m._non_persistent_buffers_set}
+        buffers = [isinstance(m._buffers, dict) and m._buffers for m in inner]
+        lengths = [(ref(m), len(m)) for m in inner if isinstance(m, (nn.Sequential, nn.ModuleList))]
         obstacle = "it would need the other ranks" if is_shared else None
         _described.update(inner)
         by_id = {id(m): path for m, path in inner.items()}
         known = _facts[module] = Facts(
-            bool(weights), buffers, unsaved, list(map(ref, inner)), by_id, obstacle
+            bool(weights), list(map(ref, inner)), buffers, lengths, by_id, obstacle
         )
     return known
 

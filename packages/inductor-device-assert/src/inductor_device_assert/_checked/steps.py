@@ -57,7 +57,7 @@ class Step:
         self._results = WeakIdKeyDictionary()
         self._buffers: dict[object, Snapshot] = {}
         if is_first and root is not None and not threads.may_be_capturing():
-            self._snapshot(root).end()
+            self._snapshot(root, root.training and torch.is_grad_enabled()).end()
 
     def add(self, call: Recording) -> None:
         """Before a call that needs a gradient. An earlier one's result can be computed again."""
@@ -86,20 +86,19 @@ class Step:
         return [call for call in calls if call not in earlier]
 
     def keep_buffers(self, module: nn.Module | None) -> None:
-        """Before a call of the module. In training, code around the call may write the root's."""
+        """Before a call of the module. Code around the call may write the root's buffers too."""
         self.call_started()
-        root = self.root if self.has_started else None
+        root = self.root
         is_inside = root is not None and id(module) in modules.facts(root).paths
         for owner in (root, None if is_inside else module):
             key = owner, self.has_started
             if owner is not None and not (self.has_started and key in self._buffers):
                 self._buffers.pop(key, None)
-                self._buffers[key] = self._snapshot(owner)
+                self._buffers[key] = self._snapshot(owner, self.has_started)
 
-    def _snapshot(self, owner: nn.Module) -> Snapshot:
+    def _snapshot(self, owner: nn.Module, trains: bool) -> Snapshot:
         history = self._histories.get(owner) or self._histories.setdefault(owner, History())
-        facts = modules.facts(owner)
-        return Snapshot(facts.buffers, facts.unsaved, history, self.has_started)
+        return Snapshot(modules.facts(owner).with_buffers(), history, trains)
 
     def renew(self, number: int) -> None:
         """For a step that a CUDA graph has captured, before a replay."""
