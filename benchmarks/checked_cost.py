@@ -120,7 +120,7 @@ def prepare(name, with_peers):
         timing = {"blocks": blocks, "finish": finish}
         slow = {v: steps[v] for v in ("none", "anomaly", "nan_asserts") if v in steps}
         fast = {v: step for v, step in steps.items() if v == "none" or v not in slow}
-        base, costs = overheads(fast, rounds=6, seconds=0.25, **timing)
+        base, costs = overheads(fast, rounds=8, seconds=0.25, **timing)
         costs |= overheads(slow, rounds=2, seconds=0.01, **timing)[1]
         torch.cuda.empty_cache()
         cells = [f"{costs[c]:+.1%}" if c in costs else alarms.get(c, "") for c in COLUMNS]
