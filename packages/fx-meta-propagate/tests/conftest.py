@@ -72,3 +72,34 @@ def python():
         return done.stdout
 
     return run
+
+
+@pytest.fixture
+def marked(request):
+    """A function that gives `file.py:line` for the test file's line that ends in `# <mark>`."""
+    lines = request.path.read_text(encoding="utf-8").splitlines()
+
+    def place(mark):
+        (number,) = [i for i, line in enumerate(lines, 1) if line.endswith(f"# {mark}")]
+        return f"{request.path.name}:{number}"
+
+    return place
+
+
+@pytest.fixture
+def raised():
+    """A function that makes a call which must fail, and returns the error's text and notes."""
+
+    def call(function, *args, **kwargs):
+        with pytest.raises(Exception) as caught:
+            function(*args, **kwargs)
+        return "\n".join([str(caught.value), *getattr(caught.value, "__notes__", ())])
+
+    return call
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return request.param

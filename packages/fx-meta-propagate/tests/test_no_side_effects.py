@@ -1,8 +1,10 @@
 """Exporting with the hooks does nothing to the user's objects that stock torch would not do."""
 
 import collections
+import copy
 import dataclasses
 import math
+import os
 import pickle
 import random
 import weakref
@@ -152,13 +154,11 @@ def test_pass_may_pickle_its_module():
         assert torch.equal(pickle.loads(content)(X), X)
 
 
-def test_hook_of_a_module_with_asserts_pickles_without_the_package():
-    module = export(Model(lambda *_: "message"), (X, N)).module()
-    key = next(reversed(module._forward_hooks))  # Only cloudpickle can pickle torch's own hook.
-    content = pickle.dumps(module._forward_hooks[key])
+def test_copy_of_a_module_with_asserts_pickles_without_the_package():
+    module = export(Model(lambda *_: "message"), (X, N)).module(check_guards=False)
+    content = pickle.dumps(copy.deepcopy(module))  # A copy has none of torch's own hooks.
     assert b"fx_meta_propagate" not in content
-    module._forward_hooks[key] = pickle.loads(content)
-    assert torch.equal(module(X, N), X * 3)
+    assert os.path.dirname(__file__).encode() not in content
 
 
 @pytest.mark.parametrize("strict", [False, True])

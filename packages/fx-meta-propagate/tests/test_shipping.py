@@ -125,3 +125,18 @@ def test_file_saved_by_version_0_1(operations):
         assert lines[5:] == ["  n = 123"]
     content = saved(edit_traces(decomposed, lambda trace: None)).getvalue()
     assert b"/project" not in content and b"a comment" not in content
+
+
+def test_guards_show_no_more_than_the_traces_do(reloaded, raised):
+    class Branch(nn.Module):
+        def forward(self, x):
+            if x.shape[0] % 4 == 0:  # not for customers
+                x = x + 1
+            return x
+
+    program = export(Branch(), (X,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    assert "not for customers" in raised(reloaded(program).module(), X[:7])
+    for result in (reloaded(program), program.run_decompositions(), program):
+        assert not secrets_in(saved(edit_traces(result, lambda trace: None)))
+    line = Branch.forward.__code__.co_firstlineno + 1
+    assert raised(reloaded(program).module(), X[:7]).endswith(f"\n  at test_shipping.py:{line}")

@@ -6,6 +6,8 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
+from ._origin import source_line
+
 Program = ExportedProgram | nn.Module | Graph
 
 
@@ -20,8 +22,10 @@ def graphs(program: Program) -> dict[Graph, str]:
         root = program.owning_module
     if isinstance(root, nn.Module):
         for path, module in root.named_modules():
-            if (graph := _graph_of(module)) is not None:
-                found.setdefault(graph, path)
+            # `unflatten` keeps the calls of a module with a preserved signature in a plain list.
+            for call in (module, *vars(module).get("_call_modules", ())):
+                if (graph := _graph_of(call)) is not None:
+                    found.setdefault(graph, path)
     if not found:
         raise TypeError(
             "expected an ExportedProgram, a Graph or a module that holds one, but"
@@ -58,6 +62,11 @@ def is_operation(node: Node) -> bool:
         # A subgraph's own nodes speak for it, and the input guards belong to no line.
         return node.target != "_guards_fn" and called_graph(node) is None
     return node.op in ("call_function", "call_method")
+
+
+def bare_operations(graph: Graph) -> list[Node]:
+    """Those that have no origin."""
+    return [node for node in graph.nodes if is_operation(node) and not source_line(node.meta)]
 
 
 def regenerate(graph: Graph) -> None:

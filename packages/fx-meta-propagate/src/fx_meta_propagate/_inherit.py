@@ -10,7 +10,7 @@ from torch.fx.traceback import NodeSource, NodeSourceAction
 
 from . import _keys
 from ._graphs import called_graph, is_operation
-from ._origin import annotation_of, module_path, source_line
+from ._origin import annotation_of, as_place, module_path, source_line
 
 Meta = Mapping[str, Any]
 
@@ -83,10 +83,8 @@ def other_places(own: Meta, metas: Sequence[Meta]) -> list[dict[str, Any]]:
     """The distinct places in `metas`, earlier merges included, other than `own`."""
     places = {}
     for meta in metas:
-        place = {"stack_trace": meta.get("stack_trace"), "module": module_path(meta)}
-        for each in ({**place, "custom": meta.get("custom")}, *meta.get(_keys.MERGED, ())):
-            if each["stack_trace"]:
-                places[each["stack_trace"], each["module"]] = each
+        for each in filter(None, (as_place(meta), *meta.get(_keys.MERGED, ()))):
+            places[each["stack_trace"], each["module"]] = each
     places.pop((own.get("stack_trace"), module_path(own)), None)
     return list(places.values())
 

@@ -11,6 +11,8 @@ INFERRED = "origin_inferred"
 MERGED = "origin_merged"
 #: On a runtime assert: the user's message and variable names.
 CHECK = "runtime_check"
+#: On a program's first input: the lines that asked for its guards. Retracing does not copy it.
+GUARDS = "input_guards"
 
 #: Keys named with `register_key`.
 registered: list[str] = []

@@ -1,7 +1,7 @@
 """The text of a runtime assert."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypedDict
 
@@ -10,7 +10,10 @@ from ._plain import plain
 
 # The line that torch writes. It stays in the message, for code that looks for it.
 _STOCK_LINE = re.compile(r"Runtime assertion failed for expression (.*) on node '.*'")
-_PLACE = "\n  at "
+PLACE = "\n  at "
+
+#: A text in which values stand between strings. Generated code joins them when a check fails.
+Pieces = list[Any]
 
 
 class Check(TypedDict, total=False):
@@ -38,13 +41,13 @@ def condition_of(text: str) -> str | None:
 
 def headline_of(text: str) -> str | None:
     """The user's own part of an assert's text."""
-    headline = text.rsplit(_PLACE, 1)[0]
+    headline = text.rsplit(PLACE, 1)[0]
     return headline if headline and not _STOCK_LINE.fullmatch(headline) else None
 
 
 def describe(place: Origin) -> str:
     """The place in full. This is for an error that is being raised, and is never saved."""
-    lines = [f"{_PLACE}{place}"]
+    lines = [f"{PLACE}{place}"]
     if place.source:
         lines.append(f"    {place.source}")
     if place.annotation:
@@ -52,14 +55,14 @@ def describe(place: Origin) -> str:
     return "\n".join(lines)
 
 
-def _describe_briefly(place: Origin) -> str:
+def describe_briefly(place: Origin) -> str:
     """A message is shipped with the program, so folders and source text stay in `stack_trace`."""
     return describe(replace(place, filename=base_name(place.filename), source=""))
 
 
 def with_source(text: str, place: Origin) -> str:
     """Put the full path and the source line into the `text` that `compose` wrote."""
-    brief = _describe_briefly(replace(place, annotation={}))
+    brief = describe_briefly(replace(place, annotation={}))
     before, found, after = f"{text}\n".rpartition(f"{brief}\n")
     if not found or after.startswith("    "):  # Version 0.1 saved the source line in the text.
         return text
@@ -70,27 +73,55 @@ def compose(text: str, check: Check, place: Origin) -> str:
     """Rewrite an assert's `text`, which may be torch's, the user's, or an earlier result."""
     stock = match[0] if (match := _STOCK_LINE.search(text)) else None
     headline = check.get("message") or headline_of(text)
-    composed = (headline or stock or "Runtime assertion failed") + _describe_briefly(place)
+    composed = (headline or stock or "Runtime assertion failed") + describe_briefly(place)
     if headline and stock:
         composed += f"\n  {stock}"
     # FX deletes any line of generated code that holds this marker, and the assert with it.
     return composed.replace("# COUNTER", "#\N{NO-BREAK SPACE}COUNTER")
 
 
-def with_values(text: str, check: Check, values: Mapping[str, Any], rest: Mapping[str, Any]) -> str:
-    """Add the values of a failed run: `values` by the check's symbols, `rest` by any other name."""
+def legend(check: Check) -> str:
+    """A line that says which symbols the user's variables are."""
+    variables = ", ".join(f"{name} is {expr}" for name, expr in check.get("variables", {}).items())
+    return variables and f"\n  where {variables}"
+
+
+def substitute(message: str, values: Mapping[str, Any]) -> Pieces:
+    """Put `values` in the place of their names, which are symbols or expressions of them."""
+    if not values:
+        return [message]
+    names = "|".join(map(re.escape, sorted(values, key=len, reverse=True)))
+    parts = re.split(rf"(?<!\w)({names})(?!\w)", message)
+    return [values[part] if i % 2 else part for i, part in enumerate(parts)]
+
+
+def with_values(
+    text: str,
+    check: Check,
+    operands: Mapping[str, tuple[str, Any]],
+    can_show: Callable[[Any], bool] = lambda value: not value.free_symbols,
+) -> Pieces:
+    """Add the values of a failed check. `operands` has a label and a value for each symbol."""
     import sympy
 
-    named, known = {}, dict(values)
-    for name, expression in check.get("variables", {}).items():
-        parsed = sympy.sympify(expression)
-        value = values.get(expression, parsed.subs(values))
-        if not getattr(value, "free_symbols", None):
-            named[name] = known[expression] = value
+    then, now = check.get("symbols", []), sorted(operands, key=symbol_order)
+    # The names of input sizes have no order, so two of them can't be followed through a renaming.
+    sizes = [name for name in then if name.startswith("s")]
+    if len(then) != len(now) or (len(sizes) > 1 and not set(sizes) <= set(now)):
+        check, then = {}, now
+    found = {old: operands[new] for old, new in zip(then, now, strict=True)}
+    values = {symbol: value for symbol, (_, value) in found.items() if value is not None}
+    variables, named, known = check.get("variables", {}), {}, dict(values)
+    for name, expr in variables.items():
+        if expr in values:
+            named[name] = values[expr]
+        elif can_show(value := sympy.sympify(expr).subs(values, simultaneous=True)):
+            named[name] = known[expr] = value
+    named |= {found[s][0]: value for s, value in values.items() if s not in variables.values()}
     message = check.get("message", "")
-    if known and check.get("symbolic") and text.startswith(message):
-        longest_first = sorted(known, key=len, reverse=True)
-        pattern = rf"(?<!\w)(?:{'|'.join(map(re.escape, longest_first))})(?!\w)"
-        text = re.sub(pattern, lambda found: str(known[found[0]]), message) + text[len(message) :]
-    shown = ", ".join(f"{name} = {value}" for name, value in {**named, **rest}.items())
-    return f"{text}\n  {shown}" if shown else text
+    pieces: Pieces = [text]
+    if check.get("symbolic") and text.startswith(message):
+        pieces = [*substitute(message, known), text[len(message) :]]
+    for i, (name, value) in enumerate(named.items()):
+        pieces += [", " if i else "\n  ", f"{name} = ", value]
+    return pieces

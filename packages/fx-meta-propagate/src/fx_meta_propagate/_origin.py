@@ -56,12 +56,25 @@ def origin(node: Node) -> Origin | None:
     return _read(node.meta, module_path(node.meta))
 
 
+def as_place(meta: Mapping[str, Any]) -> dict[str, Any]:
+    """The origin in `meta` as plain data that belongs to no node. Empty if there is no line."""
+    if not source_line(meta):
+        return {}
+    trace = meta["stack_trace"]
+    return {"stack_trace": trace, "module": module_path(meta), "custom": meta.get("custom")}
+
+
+def read_place(place: Mapping[str, Any]) -> Origin | None:
+    """The reverse of `as_place`."""
+    return _read(place, place.get("module", ""))
+
+
 def _read(meta: Mapping[str, Any], module: str) -> Origin | None:
     line = source_line(meta)
     if line is None:
         return None
     filename, lineno, source = line
-    merged = (_read(other, other["module"]) for other in meta.get(_keys.MERGED, ()))
+    merged = map(read_place, meta.get(_keys.MERGED, ()))
     return Origin(
         filename,
         lineno,

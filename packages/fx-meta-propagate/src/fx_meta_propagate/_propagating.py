@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from torch.fx import Node
 
 from . import _keys
+from ._folding import foldable, keep_folded
 from ._graphs import Program, is_operation
 from ._inherit import (
     agreed,
@@ -30,10 +31,12 @@ def propagating(program: Program) -> Iterator[None]:
     agree. One that replaces none is placed with its input, or else with its user. Whatever the
     pass itself put in a new node's `meta` stays. Subgraphs are covered too.
     """
+    norms = foldable(program)
     with watching(program) as rewrites:
         yield
     for rewrite in rewrites:
         settle(rewrite)
+    keep_folded(norms, program)
 
 
 def settle(rewrite: Rewrite, withheld: Collection[str] = (), copied: bool = False) -> None:

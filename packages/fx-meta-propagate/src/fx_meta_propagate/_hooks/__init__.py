@@ -1,4 +1,4 @@
-"""The only code that touches torch's private names. This file turns the hooks on and off.
+"""The code that wraps torch's private functions. This file turns the hooks on and off.
 
 It runs inside `import torch`, so it needs only the standard library. A hook is put in place when
 its torch module is imported, and the hook's own module is imported when it is first called.
@@ -83,7 +83,7 @@ def register_key(key: str) -> None:
         raise TypeError(f"a key of node.meta must be a str, not {type(key).__name__}")
     if key in _COMPUTED_KEYS:
         raise ValueError(f"{key!r} can't be carried: torch computes it anew for each node")
-    if key not in (*_keys.PLACE, *_keys.LINEAGE, *_keys.unknown_to_torch()):
+    if key not in (*_keys.PLACE, *_keys.LINEAGE, _keys.GUARDS, *_keys.unknown_to_torch()):
         _keys.registered.append(key)
     if is_installed() and "torch.fx.proxy" in sys.modules:
         _extend_copied_keys()

@@ -10,13 +10,13 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, canonicalize_bool_ex
 from .. import _keys
 from .._graphs import graphs, regenerate
 from .._inherit import Meta, has_place, move_to
-from .._message import compose, condition_of, headline_of
+from .._message import compose, condition_of, headline_of, legend
 from .._module_stacks import reseat
 from .._origin import origin, source_line
 from .._rewrite import Rewrite
 from .checks import requests
 from .edits import listening
-from .tracing import drop_foreign_keys, replace_unprintable
+from .tracing import current, drop_foreign_keys, replace_unprintable
 
 ASSERT = torch.ops.aten._assert_scalar.default
 _DTYPE_ASSERT = torch.ops.aten._assert_tensor_metadata.default
@@ -38,7 +38,7 @@ def insert(
         if node.target in _CHECKS and source_line(node.meta):
             _keep_own_message(node)
             node.meta[_OWN] = True
-            in_graph.setdefault(_condition(node), node.meta)
+            in_graph.setdefault(asserted(node), node.meta)
     in_graph.pop(None, None)
 
     rewrite = Rewrite(graph)
@@ -70,9 +70,19 @@ def insert(
                     node.meta[_keys.INFERRED] = True
     if export and hoisted:
         reseat(graph, hoisted, for_asserts)
+    if current.get() is None:
+        # Under torch.compile. Inductor's cache keys cover this text, but not a node's metadata.
+        for node in graph.find_nodes(op="call_function", target=ASSERT):
+            if check := node.meta.get(_keys.CHECK):
+                _write_message(node, legend(check))
 
 
-def _condition(check: Node) -> Any:
+def _write_message(node: Node, suffix: str = "") -> None:
+    if len(node.args) == 2 and (place := origin(node)):
+        node.update_arg(1, compose(text_of(node), node.meta.get(_keys.CHECK, {}), place) + suffix)
+
+
+def asserted(check: Node) -> Any:
     operand = check.args[0] if check.args else None
     if isinstance(operand, Node):
         value = operand.meta.get("val", operand.meta.get("example_value"))
@@ -81,21 +91,21 @@ def _condition(check: Node) -> Any:
     return None
 
 
-def _text(check: Node) -> str:
+def text_of(check: Node) -> str:
     text = check.args[1] if len(check.args) > 1 else None
     return text if isinstance(text, str) else ""
 
 
 def _keep_own_message(node: Node) -> None:
     check = node.meta.get(_keys.CHECK) or {}
-    if "message" not in check and (headline := headline_of(_text(node))):
+    if "message" not in check and (headline := headline_of(text_of(node))):
         node.meta[_keys.CHECK] = {**check, "message": headline}
 
 
 def _place_assert(node: Node, in_graph: Mapping[Any, Meta], recorded: Mapping[Any, Meta]) -> None:
     # Once the ShapeEnv has learnt that u0 == 5, the operand is plain True: only the text tells.
-    condition = _condition(node)
-    text = condition_of(_text(node))
+    condition = asserted(node)
+    text = condition_of(text_of(node))
     asker = in_graph.get(condition) or recorded.get(text) or recorded.get(condition)
     if asker is None:  # torch's guess, the node that defines the symbol, has to do
         node.meta[_keys.INFERRED] = True
@@ -134,8 +144,7 @@ def finish_export(original: Callable[..., Any], *, mod: torch.nn.Module, **kwarg
     for graph in graphs(artifact.gm):
         asserts = graph.find_nodes(op="call_function", target=ASSERT)
         for node in asserts:
-            if len(node.args) == 2 and (place := origin(node)):
-                node.update_arg(1, compose(_text(node), node.meta.get(_keys.CHECK, {}), place))
+            _write_message(node)
         if asserts:
             regenerate(graph)
     return artifact

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.fx.traceback as fx_traceback
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.symbolic_convert import tls
 from torch._dynamo.variables import (
     CellVariable,
     LazyVariableTracker,
@@ -16,6 +16,7 @@ from torch._dynamo.variables import (
 )
 from torch._dynamo.variables.lists import BaseListVariable
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from .. import _keys
 from .._origin import is_user_file
@@ -39,25 +40,39 @@ def create_node(original: Callable[..., Node], output: Any, /, *args: Any, **kwa
     """Dynamo places the nodes that have a proxy. Entering no_grad or autocast has none."""
     node = original(output, *args, **kwargs)
     if node.op == "call_function" and not node.stack_trace:
-        tx, trace = output.current_tx, ""
-        if tx.nn_module_stack:
-            node.meta["nn_module_stack"] = tx.nn_module_stack.copy()
-        while tx is not None:
-            if is_user_file(tx.f_code.co_filename):
-                line = frames.format_frame(tx.f_code.co_filename, tx.lineno, tx.f_code.co_name)
-                trace = line + trace
-            tx = tx.parent
-        if trace:
-            node.stack_trace = trace
+        node.meta.update(place())
     return node
+
+
+def translators() -> list[Any]:
+    """One for each function that Dynamo is in the middle of tracing, outermost first."""
+    found: list[Any] = []
+    root = getattr(tls, "current_tx", None)
+    tx = root and root.output.current_tx
+    while tx is not None:
+        found.insert(0, tx)
+        tx = tx.parent
+    return found
+
+
+def place() -> dict[str, Any]:
+    """The lines and modules that Dynamo is tracing, as a node's metadata."""
+    stack, meta = translators(), {}
+    if stack and stack[-1].nn_module_stack:
+        meta["nn_module_stack"] = stack[-1].nn_module_stack.copy()
+    lines = [(tx.f_code.co_filename, tx.lineno, tx.f_code.co_name) for tx in stack]
+    own = [at for at in lines if is_user_file(at[0]) and not frames.runs_guards(at[0], at[2])]
+    if own:
+        meta["stack_trace"] = "".join(frames.format_frame(*line) for line in own)
+    return meta
 
 
 def call(
     original: Callable[..., Any], self: Any, tx: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    """Move a check's message from its arguments, where export can't hold it, to its metadata."""
+    """Put a check's message in its metadata. Export can't hold it among the arguments."""
     name = getattr(self.value, "__name__", "")
-    if name not in _MESSAGE_AT or tracing.current.get() is None:
+    if name not in _MESSAGE_AT:
         return original(self, tx, args, kwargs)
     at = _MESSAGE_AT[name]
     message = args[at] if len(args) > at else kwargs.get("message")
@@ -67,24 +82,32 @@ def call(
     )
     if fails_now or self.value is not getattr(torch, name, None):
         return original(self, tx, args, kwargs)
+    value, is_export = _value(tx, condition), tracing.current.get() is not None
+    is_symbolic = isinstance(value, torch.SymBool | torch.SymInt)
+    if not is_export and not (is_symbolic and free_unbacked_symbols(value)):
+        return original(self, tx, args, kwargs)  # It becomes a guard of Dynamo's, not an assert.
     check = {} if message is None else evaluate_message(_message(tx, message), tx.output.shape_env)
-    if isinstance(value := _value(tx, condition), torch.SymBool | torch.SymInt):
+    if is_symbolic:
         check |= name_symbols(value.node.expr, local_values(), tx.f_code.co_filename, tx.lineno)
-    others = {key: value for key, value in kwargs.items() if key != "message"}
-    if name == "_check_with":  # a graph can't hold an exception class, and asserts don't keep it
-        self, args, at = type(self)(torch._check), [condition], 1
-        others = {}
+    if is_export:
+        args, kwargs = args[:at], {key: value for key, value in kwargs.items() if key != "message"}
+        if name == "_check_with":  # A graph can't hold an exception class, nor does an assert.
+            self, args, kwargs = type(self)(torch._check), [condition], {}
     meta = fx_traceback.get_current_meta()
     meta[_keys.CHECK] = check
     try:
-        return original(self, tx, args[:at], others)
+        result = original(self, tx, args, kwargs)
     finally:
         del meta[_keys.CHECK]
+    # Only export copies the current metadata to a new node.
+    if (node := next(iter(reversed(tx.output.graph.nodes)), None)) and node.target is self.value:
+        node.meta.setdefault(_keys.CHECK, check)
+    return result
 
 
 def local_values() -> dict[str, Any]:
     """The local variables of the function that Dynamo is tracing."""
-    tx = InstructionTranslator.current_tx().output.current_tx
+    tx = translators()[-1]
     return {name: _value(tx, variable) for name, variable in tx.symbolic_locals.items()}
 
 

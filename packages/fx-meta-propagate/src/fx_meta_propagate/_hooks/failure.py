@@ -1,23 +1,17 @@
-"""Add the values and the source line to an assert that fails in `ExportedProgram.module()`."""
+"""Add the user's line and the values to an error that an exported program raises in Python."""
 
 import contextlib
-import functools
-import re
-import sys
-import traceback
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, Node
 
 from .. import _keys
-from .._graphs import graphs, regenerate
-from .._message import Check, describe, symbol_order, with_source, with_values
+from .._graphs import called_graph, target_name
+from .._message import describe, with_source, with_values
 from .._origin import origin
-from .callbacks import Callback
-from .frames import running_node
+from .._requirements import Inputs
 
 _ASSERT = torch.ops.aten._assert_scalar.default
 # These have no room for a place in their own message.
@@ -27,60 +21,43 @@ _TENSOR_ASSERTS = (
     torch.ops.aten._assert_tensor_metadata.default,
 )
 _SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
-_FREED = re.compile(r";  ((?:\w+ = )+)None\n")
+_EXPLAINED = "_has_origin"  # The innermost graph knows best, so those around it add nothing.
 
 
-def module(original: Callable[..., GraphModule], /, *args: Any, **kwargs: Any) -> GraphModule:
-    gm = original(*args, **kwargs)
-    has_asserts = False
-    for graph in graphs(gm):
-        find = functools.partial(graph.find_nodes, op="call_function")
-        asserts = find(target=_ASSERT)
-        has_asserts |= bool(asserts) or any(find(target=op) for op in _TENSOR_ASSERTS)
-        if asserts and graph._codegen._body_transformer is None:
-            names = {operand.name for node in asserts for operand in _operands(node)}
-            graph._codegen._body_transformer = functools.partial(_keep_variables, names)
-            regenerate(graph)
-    if has_asserts:
-        gm.register_forward_hook(Callback(_explain_failure), always_call=True)
-    return gm
-
-
-def _explain_failure(gm: GraphModule, args: Any, result: Any) -> None:
-    """A forward hook. When forward raises, torch calls it while handling the exception."""
-    if result is not None or torch.compiler.is_compiling():
-        return
-    error = sys.exception()
-    if isinstance(error, RuntimeError) and len(error.args) == 1:
-        with contextlib.suppress(Exception):  # Then the error is raised as it is.
-            error.args = (_explained(error),)
-
-
-def _explained(error: RuntimeError) -> Any:
-    (text,) = error.args
-    for frame, lineno in traceback.walk_tb(error.__traceback__):
-        node = running_node(frame, lineno, {})
-        if node is None:
-            continue
+def explain(error: Exception, node: Node, values: Mapping[str, Any]) -> None:
+    """`node` has raised `error`. `values` has those of its graph's nodes, by name."""
+    with contextlib.suppress(Exception):  # Then the error is raised as it is.
+        if _EXPLAINED in vars(error):
+            return
         place = origin(node)
-        if node.target is _ASSERT and node.args[1:] == (text,):
-            text = _add_values(text, node, frame)
-            return with_source(text, place) if place else text
-        if node.target in _TENSOR_ASSERTS and place and describe(place) not in text:
-            return text + describe(place)
-    return text
+        if node.target == "_guards_fn":
+            inputs = node.all_input_nodes
+            explain_refusal(error, inputs, [values[each.name] for each in inputs])
+        elif node.target is _ASSERT:
+            own = str(node.args[1])  # An Interpreter adds lines of its own after this.
+            text = _with_values(own, node, values)
+            text = with_source(text, place) if place else text
+            error.args = (error.args[0].replace(own, text, 1),)
+        elif place is None or called_graph(node):
+            return
+        elif node.target in _TENSOR_ASSERTS:
+            error.args = (error.args[0] + describe(place),)
+        else:
+            error.add_note(f"  raised by {target_name(node)}{describe(place)}")
+        vars(error)[_EXPLAINED] = True
 
 
-def _keep_variables(names: set[str], body: list[str]) -> list[str]:
-    """Generated code clears a variable after its last use, which is before the assert fails."""
+def explain_refusal(error: Exception, placeholders: Sequence[Node], given: Sequence[Any]) -> None:
+    if torch.compiler.is_compiling():  # Measuring a symbolic size would add a guard.
+        return
+    with contextlib.suppress(Exception):
+        (text,) = error.args
+        error.args = (text + Inputs(placeholders).explain_refusal(given),)
 
-    def edit(piece: str) -> str:
-        if not (match := _FREED.fullmatch(piece)):
-            return piece
-        freed = [name for name in match[1].split(" = ")[:-1] if name not in names]
-        return f";  {' = '.join(freed)} = None\n" if freed else "\n"
 
-    return [edit(piece) for piece in body]
+def shown_by_asserts(graph: Graph) -> set[str]:
+    asserts = graph.find_nodes(op="call_function", target=_ASSERT)
+    return {operand.name for node in asserts for operand in _operands(node)}
 
 
 def _operands(check: Node) -> list[Node]:
@@ -107,18 +84,6 @@ def _label(node: Node) -> str:
     return node.name if node.op == "placeholder" else _symbol(node)
 
 
-def _add_values(text: str, node: Node, frame: FrameType) -> str:
-    check: Check = node.meta.get(_keys.CHECK, {})
-    operands = sorted(_operands(node), key=lambda operand: symbol_order(_symbol(operand)))
-    then, now = check.get("symbols", []), [_symbol(operand) for operand in operands]
-    # The names of input sizes have no order, so two of them can't be followed through a renaming.
-    sizes = [name for name in then if name.startswith("s")]
-    if len(then) != len(now) or (len(sizes) > 1 and not set(sizes) <= set(now)):
-        check, then = {}, now
-    values, unnamed = {}, {}
-    for symbol, operand in zip(then, operands, strict=True):
-        if (value := frame.f_locals.get(operand.name)) is not None:
-            values[symbol] = value
-            if symbol not in check.get("variables", {}).values():
-                unnamed[_label(operand)] = value
-    return with_values(text, check, values, unnamed)
+def _with_values(text: str, node: Node, values: Mapping[str, Any]) -> str:
+    operands = {_symbol(each): (_label(each), values.get(each.name)) for each in _operands(node)}
+    return "".join(map(str, with_values(text, node.meta.get(_keys.CHECK, {}), operands)))

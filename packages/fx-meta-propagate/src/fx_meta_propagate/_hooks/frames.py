@@ -20,7 +20,7 @@ _INTERPRETER = Interpreter.run_node.__code__
 _TRACER = Tracer.trace.__code__
 _GENERATED = "<eval_with_key>"
 _DYNAMO = os.path.join("_dynamo", "convert_frame.py")
-_DISPATCH = ("__torch_dispatch__", "__torch_function__")
+DISPATCH = ("__torch_dispatch__", "__torch_function__")
 # The parts of torch whose `forward` functions are wrappers, not layers.
 _WRAPPERS = re.compile(r"torch[\\/](fx|export|_dynamo|_functorch|_higher_order_ops)[\\/]")
 
@@ -61,13 +61,18 @@ def walk(stop: CodeType | None) -> Stack:
 def _role(filename: str, function: str) -> str | None:
     if filename.startswith(_GENERATED):
         return "generated"
-    if filename == "<string>" and function in ("<lambda>", "_"):  # torch's glue and input guards
+    if runs_guards(filename, function) or (filename, function) == ("<string>", "<lambda>"):  # glue
         return None
-    if function in _DISPATCH or filename.endswith(_DYNAMO):
+    if function in DISPATCH or filename.endswith(_DYNAMO):
         return "implementation"
     if is_user_file(filename) or (function == "forward" and not _WRAPPERS.search(filename)):
         return "user"
     return None
+
+
+def runs_guards(filename: str, function: str) -> bool:
+    """Whether this is the code that export or Dynamo writes for the guards of a trace."""
+    return filename == "<string>" and function in ("_", "guard")
 
 
 def format_frame(filename: str, lineno: int, function: str) -> str:

@@ -12,7 +12,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.proxy import _COPY_META_FIELDS
 
 from .. import _keys
-from .._graphs import called_graph, graphs, is_operation, nodes
+from .._folding import foldable, keep_folded
+from .._graphs import bare_operations, called_graph, graphs, is_operation, nodes
 from .._inherit import (
     STEERING,
     agreed,
@@ -27,14 +28,11 @@ from .._module_stacks import seat
 from .._origin import annotation_of, origin, source_line
 from .._propagating import settle
 from .._rewrite import watching
+from .running import watch
 
 Original = Callable[..., Any]
 
 _FULL_STACK = "full_nn_module_stack"  # set aside while unflatten runs
-
-
-def _bare(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes if is_operation(node) and not source_line(node.meta)]
 
 
 def wrap_block(original: Original, node: Node, enter_block_node: Node, *args: Any) -> None:
@@ -157,8 +155,9 @@ def unflatten(original: Original, module: Any, /, *args: Any, **kwargs: Any) -> 
     for graph in reversed(graphs(module)):  # children first
         _place_subgraph_results(graph)
         # What remains packs and unpacks the arguments of modules with a preserved signature.
-        packing = [n for n in _bare(graph) if "nn_module_stack" not in n.meta]
+        packing = [n for n in bare_operations(graph) if "nn_module_stack" not in n.meta]
         fill_from_neighbours(packing)
+    watch(module)
 
 
 def replace_pattern(original: Original, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -196,11 +195,14 @@ def inductor_pass(original: Original, self: Any, /, *args: Any, **kwargs: Any) -
 
 
 def quantize(original: Original, model: GraphModule, *args: Any, **kwargs: Any) -> GraphModule:
-    was_bare = {node.name for node in _bare(model.graph)}
+    was_bare = {node.name for node in bare_operations(model.graph)}
+    norms = foldable(model)
     with watching(model) as rewrites:
         result = original(model, *args, **kwargs)
     for rewrite in rewrites:
         settle(rewrite, STEERING)
     # Conversion goes on in a copy of the graph.
-    fill_from_neighbours([n for n in _bare(result.graph) if n.name not in was_bare], STEERING)
+    bare = [node for node in bare_operations(result.graph) if node.name not in was_bare]
+    fill_from_neighbours(bare, STEERING)
+    keep_folded(norms, result)
     return result

@@ -7,11 +7,11 @@ import ast
 import contextlib
 import json
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch._export.serde.serialize import SerializeError
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from .. import _keys
 from .._graphs import nodes
@@ -44,10 +44,12 @@ def _decode(saved: dict[str, list[str]]) -> dict[str, Any]:
 
 def _extras(node: Node) -> dict[str, Any]:
     extras = {}
-    for key in filter(node.meta.__contains__, _keys.unknown_to_torch()):
+    for key in filter(node.meta.__contains__, (*_keys.unknown_to_torch(), _keys.GUARDS)):
         value = node.meta[key]
         if key == _keys.MERGED:
-            value = [_merged_place(other, node) for other in value]
+            value = [_shipped(other, [node]) for other in value]
+        elif key == _keys.GUARDS:
+            value = _shipped_guards(value, node.graph)
         if key not in _keys.registered:  # The user did not ask for it, so it must not fail a save.
             extras[key] = _encode(plain(value)) or ["json", json.dumps(plain(value, for_json=True))]
         elif encoded := _encode(value):
@@ -64,14 +66,24 @@ def _extras(node: Node) -> dict[str, Any]:
     return extras
 
 
-def _merged_place(other: Meta, node: Node) -> Meta:
-    """Users clean only `stack_trace`, so a merged origin shows no more than that still does."""
-    filename, lineno, source = source_line(other) or ("", 0, "")
-    own = source_line(node.meta)
-    if not (own and own[2] and f'"{filename}"' in node.meta["stack_trace"]):
+def _shipped(place: Meta, witnesses: Collection[Node]) -> Meta:
+    """Users clean only `stack_trace`, so a place shows no more than that of a witness does."""
+    filename, lineno, source = source_line(place) or ("", 0, "")
+    traces = (node.meta for node in witnesses if f'"{filename}"' in (node.stack_trace or ""))
+    if not any(line[2] for line in map(source_line, traces) if line):
         filename, source = base_name(filename), ""
     trace = f'  File "{filename}", line {lineno}, in forward\n    {source}'
-    return {**other, "stack_trace": trace.rstrip()}
+    return {**place, "stack_trace": trace.rstrip()}
+
+
+def _shipped_guards(recorded: Meta, graph: Graph) -> Meta:
+    witnesses = {node.stack_trace: node for node in graph.nodes}.values()
+
+    def ship(holder: Meta) -> Meta:
+        place = holder.get("place")
+        return {**holder, "place": _shipped(place, witnesses)} if place else holder
+
+    return {**ship(recorded), "guards": list(map(ship, recorded["guards"]))}
 
 
 def _annotation(node: Node) -> Any:

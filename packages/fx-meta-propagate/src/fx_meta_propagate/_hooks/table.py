@@ -2,7 +2,7 @@
 
 #: A name in the module, all of the function's parameters, and the hook. The parameters are a
 #: regular expression, except that `*` is `*args` or the bare star, and `**` is `**kwargs`.
-#: torchao is released apart from torch, so only its first parameter is fixed.
+#: torchao and ExecuTorch are released apart from torch, so only their first parameters are fixed.
 #: A row with no hook names something that the hooks use, and only has to exist.
 Hook = tuple[str, str, str]
 
@@ -15,8 +15,8 @@ HOOKS: dict[str, tuple[Hook, ...]] = {
     # Tracing
     "torch.fx.proxy": (("_COPY_META_FIELDS", "", ""),),
     "torch.export._trace": (
-        ("_non_strict_export", _EXPORT, "tracing.export"),
-        ("_strict_export", _EXPORT, "tracing.export"),
+        ("_non_strict_export", _EXPORT, "guards.export"),
+        ("_strict_export", _EXPORT, "guards.export"),
         (
             "_produce_aten_artifact",
             "* gm mod constant_attrs graph_signature pre_dispatch fake_args fake_kwargs"
@@ -29,7 +29,7 @@ HOOKS: dict[str, tuple[Hook, ...]] = {
         (
             "_decompose_exported_program",
             "ep * cia_to_decomp python_decomp_table joint_loss_index decompose_custom_triton_ops",
-            "tracing.export",
+            "guards.decompose",
         ),
     ),
     "torch.fx.experimental.proxy_tensor": (
@@ -40,8 +40,9 @@ HOOKS: dict[str, tuple[Hook, ...]] = {
     "torch._dynamo.variables.torch": (
         ("TorchInGraphFunctionVariable.call_function", "self tx args kwargs", "dynamo.call"),
     ),
+    "torch._dynamo.symbolic_convert": (("tls", "", ""),),
     "torch._dynamo.utils": (("get_current_node", "", ""),),
-    # Runtime asserts
+    # Guards, runtime asserts and failures
     "torch.fx.experimental.symbolic_shapes": (
         ("ShapeEnv.guard_or_defer_runtime_assert", "self orig_expr msg fx_node", "checks.defer"),
         (
@@ -49,7 +50,11 @@ HOOKS: dict[str, tuple[Hook, ...]] = {
             "self symbol vr vr_sloc * is_constraint",
             "checks.narrow",
         ),
-        ("ShapeEnv.evaluate_sym_node", "", ""),
+        (
+            "ShapeEnv.evaluate_sym_node",
+            "self sym_node( size_oblivious)? fallback_value",
+            "guards.evaluate",
+        ),
     ),
     "torch.fx.passes.runtime_assert": (
         ("insert_deferred_runtime_asserts", "gm shape_env name export", "asserts.insert"),
@@ -57,14 +62,23 @@ HOOKS: dict[str, tuple[Hook, ...]] = {
     "torch._export.utils": (
         ("_insert_aten_to_metadata_assert_pass", "gm", "asserts.insert_dtype_asserts"),
         ("_collect_param_buffer_metadata", "mod", "passes.collect_parameter_meta"),
+        (
+            "_check_input_constraints_for_graph",
+            "input_placeholders flat_args_with_path range_constraints",
+            "running.check_inputs",
+        ),
     ),
     "torch.export._unlift": (
-        ("_unlift_exported_program_lifted_states", "ep check_guards", "failure.module"),
+        ("_unlift_exported_program_lifted_states", "ep check_guards", "running.module"),
         (
             "_insert_copy_for_mutations",
             "gm mutated_outputs unlifted_name_to_node input_name_to_node",
             "passes.insert_copies",
         ),
+    ),
+    "torch.fx.graph_module": (("GraphModule.recompile", "self", "running.recompile"),),
+    "torch.fx.interpreter": (
+        ("Interpreter.run", "self * initial_env enable_io_processing", "running.interpret"),
     ),
     # Transformations
     "torch._export.passes.replace_with_hop_pass_util": (
@@ -120,6 +134,40 @@ HOOKS: dict[str, tuple[Hook, ...]] = {
         ("prepare_pt2e", "model( .+)?", "passes.quantize"),
         ("prepare_qat_pt2e", "model( .+)?", "passes.quantize"),
         ("convert_pt2e", "model( .+)?", "passes.quantize"),
+    ),
+    # Inductor and AOTInductor
+    "torch._inductor.ir": (
+        ("AssertScalar.codegen", "self wrapper", "compiled_asserts.scalar_assert"),
+    ),
+    "torch._inductor.codegen.cpp": (
+        ("CppKernel.check_bounds", "self expr size lower upper", "compiled_asserts.check_bounds"),
+    ),
+    "torch._inductor.compile_fx": (
+        (
+            "compile_fx_aot",
+            "model_ example_inputs_ inner_compile config_patches",
+            "aot_inductor.compile_model",
+        ),
+    ),
+    "torch._inductor.codegen.wrapper": (
+        ("PythonWrapperCodegen.codegen_inputs", "self", "aot_inductor.test_inputs"),
+    ),
+    "torch._inductor.codegen.cpp_wrapper_cpu": (
+        ("CppWrapperCpu.generate", "self is_inference", "aot_inductor.pass_errors_on"),
+    ),
+    # ExecuTorch
+    "torch.fx.passes.infra.pass_base": (
+        ("PassBase.__call__", "self graph_module", "lowering.run_pass"),
+    ),
+    "executorch.exir.backend.backend_api": (
+        (
+            "_insert_lowered_submodule",
+            "submodule_program owning_program call_submodule_node submodule_output_node( .+)?",
+            "lowering.insert_delegate",
+        ),
+    ),
+    "executorch.exir.program._program": (
+        ("EdgeProgramManager.to_executorch", "self( .+)?", "lowering.to_executorch"),
     ),
     # Save and load
     "torch._export.serde.serialize": (

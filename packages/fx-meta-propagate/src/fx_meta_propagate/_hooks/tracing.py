@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.fx.traceback as fx_traceback
 from torch.fx import Graph, GraphModule, Node
@@ -23,6 +23,18 @@ _ROOT = "_export_root"
 _ONLY_FOR_US: Any = object()
 
 
+class Asked(NamedTuple):
+    """A guard as it was met while tracing. `_requirements.Guard` is its final form."""
+
+    place: Meta
+    essential: bool
+    message: str | None = None
+    #: True for a slice's test of a bound, whose two answers agree when its sides are equal.
+    clamps: bool = False
+    #: True if only the guards of an earlier trace have asked, so that a later asker knows better.
+    replayed: bool = False
+
+
 @dataclass
 class Export:
     """The state of the export in progress."""
@@ -35,7 +47,9 @@ class Export:
     stock_drops_annotations: bool = False
     #: Who asked for each runtime assert, by ShapeEnv.
     requests: dict[Any, dict[Any, Meta]] = field(default_factory=dict)
-    #: Requests for asserts whose module stack is still in Dynamo's form.
+    #: Who asked for each guard, by an expression and the value that it must have.
+    guards: dict[tuple[Any, Any], Asked] = field(default_factory=dict)
+    #: Requests whose module stack is still in Dynamo's form.
     from_dynamo: list[dict[str, Any]] = field(default_factory=list)
     nodes_by_name: dict[Graph, dict[str, Node]] = field(default_factory=dict)
 
@@ -48,15 +62,16 @@ class Export:
 current: ContextVar[Export | None] = ContextVar("export", default=None)
 
 
-def export(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    token = current.set(Export())
+def export(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Export]:
+    """Run one of export's traces. This returns its result, and what was recorded on the way."""
+    token = current.set(state := Export())
     meta = fx_traceback.get_current_meta()
     enable = fx_traceback.has_preserved_node_meta() or _ONLY_FOR_US
     try:
         with fx_traceback.preserve_node_meta(enable):
             if "custom" in meta:  # some versions of annotate() edit the caller's dict in place
                 meta["custom"] = dict(meta["custom"])
-            return original(*args, **kwargs)
+            return original(*args, **kwargs), state
     finally:
         current.reset(token)
 
@@ -178,20 +193,22 @@ def _named_types(stack: Stack) -> Stack:
     return {key: (path, name(cls)) for key, (path, cls) in stack.items()}
 
 
-def drop_foreign_keys(module: Module) -> None:
-    """During export, `torch.compiler.disable` annotates what it wraps, torch's own code included.
+def foreign_keys(annotation: Meta) -> list[str]:
+    """During export, `torch.compiler.disable` annotates what it wraps, torch's own code too."""
+    return [key for key in annotation if type(key) is str and key.startswith("_torchdynamo_")]
 
-    Some versions write into the very dict of the node being retraced, which that node shares with
-    its copies. So the keys are deleted in place.
+
+def drop_foreign_keys(module: Module) -> None:
+    """Some versions write them into the very dict of the node being retraced, which that node
+    shares with its copies. So they are deleted in place.
     """
     for gm in module.modules():
         for node in gm.graph.nodes if isinstance(gm, GraphModule) else ():
             annotation = node.meta.get("custom")
             if not isinstance(annotation, dict):
                 continue
-            for key in list(annotation):
-                if type(key) is str and key.startswith("_torchdynamo_"):
-                    del annotation[key]
+            for key in foreign_keys(annotation):
+                del annotation[key]
             if not annotation:
                 del node.meta["custom"]
 

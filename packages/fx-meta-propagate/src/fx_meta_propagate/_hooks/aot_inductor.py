@@ -1,0 +1,145 @@
+"""Have an AOTInductor model test the sizes of its inputs, and hand its errors to Python.
+
+Only what a result depends on is tested. Stock AOTInductor gets many inputs right that `module()`
+refuses, such as one beyond the `max` of a `Dim`, and those must go on working.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import config
+from torch._inductor.virtualized import V
+from torch.fx import GraphModule, Node
+from torch.utils._sympy import functions
+from torch.utils._sympy.printers import CppPrinter
+
+from .._message import PLACE
+from .._requirements import NUMEL, RANK, Inputs, Requirement, printed, sizes_of
+from .generated import cpp_string
+
+_compiling: ContextVar[Inputs | None] = ContextVar("inputs", default=None)
+
+_DIVISIONS = (
+    *(functions.FloorDiv, functions.Mod, functions.PythonMod),
+    *(functions.IntTrueDiv, functions.FloatTrueDiv),
+)
+# What torch prints as C++ that has the same value.
+_PRINTABLE = (
+    *(sympy.Symbol, sympy.Integer, sympy.Float, sympy.Add, sympy.Mul, sympy.Pow, sympy.Rel),
+    *(sympy.And, sympy.Or, sympy.Not, functions.Max, functions.Min, *_DIVISIONS),
+    *(functions.ToFloat, functions.TruncToInt, functions.FloorToInt, functions.CeilToInt),
+    *(functions.OpaqueUnaryFn_sqrt, functions.FloatPow),
+)
+# A model may have hundreds of tests, and one that builds its own message is slow to compile.
+_REFUSE = r"""
+[[maybe_unused]] auto refuse_input = [](const char* text, std::initializer_list<int64_t> values) {
+    std::string message;
+    for (auto value = values.begin(); *text; ++text) {
+        message += *text == '\001' ? std::to_string(*value++) : std::string(1, *text);
+    }
+    throw std::runtime_error(message);
+};
+"""
+
+
+def compile_model(
+    original: Callable[..., Any], model_: GraphModule, *args: Any, **kwargs: Any
+) -> Any:
+    """The graph that reaches code generation has lost the names and guards of its inputs."""
+    is_graph = isinstance(model_, GraphModule)
+    token = _compiling.set(Inputs(model_.graph.find_nodes(op="placeholder")) if is_graph else None)
+    try:
+        return original(model_, *args, **kwargs)
+    finally:
+        _compiling.reset(token)
+
+
+def test_inputs(original: Callable[..., None], wrapper: Any) -> None:
+    inputs, graph = _compiling.get(), V.graph
+    has_handles = graph.cpp_wrapper and not config.aot_inductor.use_minimal_arrayref_interface
+    if inputs and inputs.recorded and has_handles and graph.aot_mode and not graph.is_const_graph:
+        variables = [str(node.target) for node in graph.graph.find_nodes(op="placeholder")]
+        if len(variables) == len(inputs.placeholders):  # A tensor subclass becomes several.
+            names = dict(zip(inputs.placeholders, variables, strict=True))
+            handles = {node: name for node, name in names.items() if _is_tensor(node)}
+            wrapper.prefix.writelines(list(_tests(inputs, handles)))
+    original(wrapper)
+
+
+def _is_tensor(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def _tests(inputs: Inputs, handles: dict[Node, str]) -> Iterator[str]:
+    yield from _REFUSE.strip().splitlines()
+    for requirement in _essential(inputs):
+        condition = requirement.condition
+        sizes = {symbol: inputs.sizes[symbol] for symbol in sorted(condition.free_symbols, key=str)}
+        parts = list(sympy.postorder_traversal(condition))
+        if not all(node in handles for node, _ in sizes.values()):
+            continue
+        if not all(isinstance(part, _PRINTABLE) for part in parts):
+            continue
+        variables = {s: sympy.Symbol(f"size_{i}", integer=True) for i, s in enumerate(sizes)}
+        yield "{"
+        for symbol, (node, dim) in sizes.items():
+            getter = {RANK: "dim({}", NUMEL: "numel({}"}.get(str(dim), f"size({{}}, {dim}")
+            call = f"aoti_torch_get_{getter.format(handles[node])}, &{variables[symbol]})"
+            yield f"    int64_t {variables[symbol]}; AOTI_TORCH_ERROR_CODE_CHECK({call});"
+        # A division by an empty dimension would end the process.
+        defined = [sympy.Ne(part.args[1], 0) for part in parts if isinstance(part, _DIVISIONS)]
+        tests = [_cpp(test, variables) for test in defined if test is not sympy.true]
+        tests.append(f"!({_cpp(condition, variables)})")
+        pieces = [f"Guard failed: {printed(condition)}"]
+        pieces += inputs.explain(requirement, variables, brief=True)
+        text = "".join(cpp_string(p) if isinstance(p, str) else '"\\001"' for p in pieces)
+        values = ", ".join(str(piece) for piece in pieces if not isinstance(piece, str))
+        yield f"    if ({' && '.join(tests)}) refuse_input({text}, {{{values}}});"
+        yield "}"
+
+
+def _cpp(expr: Any, variables: dict[Any, Any]) -> str:
+    return CppPrinter().doprint(expr.xreplace(variables))
+
+
+def _essential(inputs: Inputs) -> Iterator[Requirement]:
+    """Ranks come first, because the other tests read dimensions, and then what names a line."""
+    # Any shape will do for an unused input, and any rank for one with a single element.
+    exempt = {node for node in inputs.placeholders if not node.users}
+    for node in filter(_is_tensor, inputs.placeholders):
+        if node.users and all(type(size) is int and size == 1 for _, size in sizes_of(node)):
+            exempt.add(node)
+            yield Requirement(sympy.Eq(inputs.symbol(node, NUMEL), 1))
+
+    def matter(requirements: Iterator[Requirement]) -> Iterator[Requirement]:
+        for each in requirements:
+            if each.essential and each.condition.free_symbols:
+                (subject,) = each.condition.lhs.free_symbols
+                if inputs.sizes[subject][0] not in exempt:
+                    yield each
+
+    yield from matter(inputs.ranks())
+    guards = [guard for guard in inputs.guards() if guard.essential]
+    yield from guards
+    tested = {guard.condition for guard in guards}
+    for declared in matter(inputs.declared()):
+        if tested.isdisjoint((declared.condition, declared.condition.reversed)):
+            yield declared
+
+
+def pass_errors_on(original: Callable[..., Any], wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Before torch 2.13, a model's C interface prints an error's text and returns only a code.
+
+    In a Python process the caller is torch's C++ runner, which can take the exception instead.
+    """
+    code, kernels = original(wrapper, *args, **kwargs)
+    if V.graph.aot_mode and "AOTInductorGetLastError" not in code.value and sys.platform != "win32":
+        names_a_line = f"std::string(e.what()).find({cpp_string(PLACE)}) != std::string::npos"
+        rethrow = f'if ({names_a_line} && dlsym(RTLD_DEFAULT, "Py_IsInitialized")) throw; '
+        report = 'std::cerr << "Error: " << e.what()'
+        code.value = code.value.replace(report, rethrow + report, 1)
+    return code, kernels
