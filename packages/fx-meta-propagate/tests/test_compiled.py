@@ -4,6 +4,8 @@ import functools
 import itertools
 import random
 import re
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -162,6 +164,58 @@ def test_aot_inductor_refuses_just_what_it_would_get_wrong(
     assert "args[2].shape[0] = 4, args[3].shape[0] = 11" in raised(compiled, *arguments(d=11))
     if device == "cpu":
         assert places_in(raised(compiled, *arguments(count=12))) == [marked("in a branch")]
+
+
+@torch.library.custom_op("test_compiled::positive", mutates_args=())
+def positive(x: torch.Tensor) -> torch.Tensor:
+    if (x < 0).any():
+        raise ValueError("negative")
+    return x.clone()
+
+
+positive.register_fake(torch.empty_like)
+
+
+@pytest.mark.thorough
+def test_aot_inductor_names_a_library_call_that_fails(device, tmp_path, raised, marked):
+    constant = torch.ones(2, 2, device=device)
+
+    def function(table, ids, x, flag):
+        def branch(x):
+            return positive(x)  # custom
+
+        bags = nn.functional.embedding_bag(ids, table * constant.cummax(0).values)  # bag
+        return bags, torch.cond(flag, branch, torch.clone, (x,))
+
+    table, x = torch.eye(2, device=device), torch.ones(2, device=device)
+    ids, flag = torch.tensor([[0, 1]], device=device), torch.tensor(True, device=device)
+    program = export(Net(function), (table, ids, x, flag))
+    folds = {"aot_inductor.use_runtime_constant_folding": True}
+    compiled = aoti_load_package(package(program, tmp_path, **folds))
+    if device == "cpu":
+        assert places_in(raised(compiled, table, ids + 5, x, flag)) == [marked("bag")]
+    if torch.__version__ >= (2, 13):  # Earlier models go on after a custom op has failed.
+        text = raised(compiled, table, ids, -x, flag)
+        assert text.endswith(f"raised by test_compiled.positive.default\n  at {marked('custom')}")
+    assert "Guard failed" in raised(compiled, table, ids, x[:1], flag)
+    torch.testing.assert_close(tuple(compiled(table, ids, x, flag)), function(table, ids, x, flag))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_the_trap_of_a_bad_index_on_a_gpu_names_its_line(tmp_path, marked):
+    def function(table, ids):
+        with annotate({"text": TEXT}):
+            return table[ids].sin()  # lookup
+
+    args = torch.ones(9, 4, device="cuda"), torch.tensor([1, 2], device="cuda")
+    path = package(export(Net(function), args), tmp_path)
+    script = f"""
+import torch, torch._inductor.codecache
+model = torch._inductor.aoti_load_package({path!r})
+model(torch.ones(9, 4).cuda(), torch.tensor([1, 99]).cuda()).cpu()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode and f"at {marked('lookup')}" in done.stderr + done.stdout
 
 
 SOURCE = """

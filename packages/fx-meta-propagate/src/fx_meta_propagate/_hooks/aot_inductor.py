@@ -1,10 +1,9 @@
-"""Have an AOTInductor model test the sizes of its inputs, and hand its errors to Python.
+"""Have an AOTInductor model test the sizes of its inputs.
 
 Only what a result depends on is tested. Stock AOTInductor gets many inputs right that `module()`
 refuses, such as one beyond the `max` of a `Dim`, and those must go on working.
 """
 
-import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -17,8 +16,8 @@ from torch.fx import GraphModule, Node
 from torch.utils._sympy import functions
 from torch.utils._sympy.printers import CppPrinter
 
-from .._message import PLACE
 from .._requirements import NUMEL, RANK, Inputs, Requirement, printed, sizes_of
+from . import aot_errors
 from .generated import cpp_string
 
 _compiling: ContextVar[Inputs | None] = ContextVar("inputs", default=None)
@@ -67,6 +66,7 @@ def test_inputs(original: Callable[..., None], wrapper: Any) -> None:
             names = dict(zip(inputs.placeholders, variables, strict=True))
             handles = {node: name for node, name in names.items() if _is_tensor(node)}
             wrapper.prefix.writelines(list(_tests(inputs, handles)))
+    aot_errors.start_body(wrapper)
     original(wrapper)
 
 
@@ -129,17 +129,3 @@ def _essential(inputs: Inputs) -> Iterator[Requirement]:
     for declared in matter(inputs.declared()):
         if tested.isdisjoint((declared.condition, declared.condition.reversed)):
             yield declared
-
-
-def pass_errors_on(original: Callable[..., Any], wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Before torch 2.13, a model's C interface prints an error's text and returns only a code.
-
-    In a Python process the caller is torch's C++ runner, which can take the exception instead.
-    """
-    code, kernels = original(wrapper, *args, **kwargs)
-    if V.graph.aot_mode and "AOTInductorGetLastError" not in code.value and sys.platform != "win32":
-        names_a_line = f"std::string(e.what()).find({cpp_string(PLACE)}) != std::string::npos"
-        rethrow = f'if ({names_a_line} && dlsym(RTLD_DEFAULT, "Py_IsInitialized")) throw; '
-        report = 'std::cerr << "Error: " << e.what()'
-        code.value = code.value.replace(report, rethrow + report, 1)
-    return code, kernels

@@ -16,7 +16,7 @@ from .._graphs import target_name
 from .._message import PLACE, condition_of, describe_briefly, legend, with_values
 from .._origin import origin
 from .asserts import ASSERT, asserted, text_of
-from .generated import cpp_string, cpp_throw, python_raise
+from .generated import cpp_string, cpp_throw, python_raise, triton_string
 
 _INDEXING = re.compile(r"aten\._?(unsafe_)?(masked_)?(embedding|index|gather|scatter|take)")
 
@@ -75,12 +75,13 @@ def _is_plain_arithmetic(expr: Any) -> bool:
 def check_bounds(
     original: Callable[..., None], kernel: Any, expr: Any, size: Any, lower: bool, upper: bool
 ) -> None:
-    """A C++ kernel's message is a constant, so a longer one costs a passing call nothing."""
+    """A kernel's message is a constant, so a longer one costs a passing call nothing."""
     places = _indexing_places(kernel.current_node, size) if V.graph.aot_mode else ""
     if not places:
         return original(kernel, expr, size, lower, upper)
     write = kernel.indirect_assert
-    kernel.indirect_assert = lambda *args: f"{write(*args)[:-1]} {cpp_string(places)})"
+    literal = triton_string if kernel.assert_function.startswith("tl.") else cpp_string
+    kernel.indirect_assert = lambda *args: f"{write(*args)[:-1]} {literal(places)})"
     try:
         return original(kernel, expr, size, lower, upper)
     finally:

@@ -13,6 +13,11 @@ def cpp_string(text: str) -> str:
     return '"' + re.sub(rb"[^\w .,:<=>-]", lambda c: b"\\%03o" % ord(c[0]), data).decode() + '"'
 
 
+def triton_string(text: str) -> str:
+    """Inductor pastes a kernel into a Python string, so this has no escapes."""
+    return '"' + re.sub(r"[^\w.,:<=>{}-]+", " ", text, flags=re.A) + '"'
+
+
 def cpp_throw(pieces: Pieces, print_value: Callable[[Any], str]) -> str:
     terms = [
         cpp_string(piece) if isinstance(piece, str) else f"std::to_string({print_value(piece)})"

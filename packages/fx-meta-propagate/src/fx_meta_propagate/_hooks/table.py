@@ -142,6 +142,16 @@ HOOKS: dict[str, tuple[Hook, ...]] = {
     "torch._inductor.codegen.cpp": (
         ("CppKernel.check_bounds", "self expr size lower upper", "compiled_asserts.check_bounds"),
     ),
+    "torch._inductor.codegen.triton": (
+        (
+            "TritonKernel.check_bounds",
+            "self expr size lower upper",
+            "compiled_asserts.check_bounds",
+        ),
+    ),
+    "torch._inductor.scheduler": (
+        ("Scheduler.codegen_extern_call", "self scheduler_node", "aot_errors.call_library"),
+    ),
     "torch._inductor.compile_fx": (
         (
             "compile_fx_aot",
@@ -153,7 +163,7 @@ HOOKS: dict[str, tuple[Hook, ...]] = {
         ("PythonWrapperCodegen.codegen_inputs", "self", "aot_inductor.test_inputs"),
     ),
     "torch._inductor.codegen.cpp_wrapper_cpu": (
-        ("CppWrapperCpu.generate", "self is_inference", "aot_inductor.pass_errors_on"),
+        ("CppWrapperCpu.generate", "self is_inference", "aot_errors.finish"),
     ),
     # ExecuTorch
     "torch.fx.passes.infra.pass_base": (
