@@ -166,6 +166,47 @@ def test_aot_inductor_refuses_just_what_it_would_get_wrong(
         assert places_in(raised(compiled, *arguments(count=12))) == [marked("in a branch")]
 
 
+@pytest.mark.thorough
+def test_aot_inductor_tests_a_range_where_its_code_relies_on_it(device, tmp_path, raised, marked):
+    def function(folded, summed, bits, image, clip, dead):
+        dead.float()
+        bits = bits + 1 if bits.shape[0] & 3 == 0 and abs(bits.shape[0] - 9) < 8 else bits  # bits
+        frames = clip[::4]
+        if frames.shape[0] > 1 and dead is None:
+            frames = -frames
+        pooled = nn.functional.max_pool2d(image, 2)
+        return folded + folded.shape[0] // 32, summed.softmax(0), bits, pooled, frames * 2
+
+    def arguments(folded=9, summed=9, bits=8, image=8, clip=12, dead=2):
+        shapes = folded, summed, bits, (1, image, 4), clip, dead
+        return tuple(torch.rand(shape, device=device) for shape in shapes)
+
+    small, auto = ({0: Dim(name, max=16)} for name in "ab"), {0: Dim.AUTO}
+    shapes = ((*small, auto, {1: Dim.AUTO}, auto, None),)
+    program = export(Net(function), arguments(), dynamic_shapes=shapes)
+    compiled = aoti_load_package(package(program, tmp_path))
+    for changes in ({}, {"bits": 12}, {"image": 9}, {"clip": 3}, {"dead": (3, 3)}):
+        args = arguments(**changes)
+        torch.testing.assert_close(tuple(compiled(*args)), function(*args))
+    assert all(marked("bits") in raised(compiled, *arguments(bits=n)) for n in (9, 20))
+    assert "args[0].shape[0] = 40" in raised(compiled, *arguments(folded=40))
+    args = arguments(summed=500)
+    if device == "cpu":
+        torch.testing.assert_close(tuple(compiled(*args)), function(*args))
+    else:  # The kernel reads one block.
+        assert "args[1].shape[0] = 500" in raised(compiled, *args)
+
+
+def test_a_guard_that_is_taken_out_is_not_exported_again():
+    shapes = (({0: Dim.AUTO},),)
+    model = Net(lambda x: x + 1 if x.shape[0] % 4 == 0 else x)
+    module = export(model, (torch.ones(8),), dynamic_shapes=shapes).module()
+    module.graph.erase_node(*module.graph.find_nodes(op="call_module", target="_guards_fn"))
+    module.recompile()
+    again = export(module, (torch.ones(5),), dynamic_shapes=({0: Dim.AUTO},))
+    assert not list(Inputs(again.graph.find_nodes(op="placeholder")).guards())
+
+
 @torch.library.custom_op("test_compiled::positive", mutates_args=())
 def positive(x: torch.Tensor) -> torch.Tensor:
     if (x < 0).any():
@@ -308,6 +349,9 @@ def test_guards_that_choose_a_layout_are_not_essential(seed):
         (lambda x: x[5], 5),
         (lambda x: x.narrow(0, 1, 6), 6),
         (lambda x: x.split(3)[-1], 11),
+        (lambda x: nn.functional.pad(x[None, None], (4, 4), mode="circular"), 3),
+        (lambda x: x[::4].squeeze(), 3),
+        (lambda x: x if x.shape[0] // 4 > 1 else -x, 7),
     ],
 )
 def test_guards_that_decide_a_result_are_essential(function, size, strict):

@@ -69,6 +69,8 @@ class Inputs:
         self.placeholders = placeholders
         self.recorded = guards_of(placeholders)
         self.sizes: dict[sympy.Symbol, tuple[Node, int | str | None]] = {}
+        #: Those of the program's own symbols on whose upper bounds a compiler has relied.
+        self.bounded: set[sympy.Symbol] = set()
 
     def name(self, node: Node) -> str:
         return self.recorded.get("names", {}).get(str(node.target), str(node.target))
@@ -105,7 +107,9 @@ class Inputs:
                 if bounds.lower > 2:  # torch lets the sizes 0 and 1 pass.
                     yield Requirement(symbol >= bounds.lower, essential=False)
                 if isinstance(bounds.upper, sympy.Integer):
-                    yield Requirement(symbol <= bounds.upper, essential=False)
+                    yield Requirement(
+                        symbol <= bounds.upper, bool(expr.free_symbols & self.bounded)
+                    )
 
     def guards(self) -> Iterator[Requirement]:
         for guard in self.recorded.get("guards", ()):

@@ -6,15 +6,18 @@ refuses, such as one beyond the `max` of a `Dim`, and those must go on working.
 
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from functools import partial
+from itertools import permutations
 from typing import Any
 
 import sympy
 import torch
 from torch._inductor import config
 from torch._inductor.virtualized import V
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.utils._sympy import functions
 from torch.utils._sympy.printers import CppPrinter
+from torch.utils._sympy.value_ranges import bound_sympy
 
 from .._requirements import NUMEL, RANK, Inputs, Requirement, printed, sizes_of
 from . import aot_errors
@@ -31,7 +34,9 @@ _PRINTABLE = (
     *(sympy.Symbol, sympy.Integer, sympy.Float, sympy.Add, sympy.Mul, sympy.Pow, sympy.Rel),
     *(sympy.And, sympy.Or, sympy.Not, functions.Max, functions.Min, *_DIVISIONS),
     *(functions.ToFloat, functions.TruncToInt, functions.FloorToInt, functions.CeilToInt),
-    *(functions.OpaqueUnaryFn_sqrt, functions.FloatPow),
+    *(functions.OpaqueUnaryFn_sqrt, functions.OpaqueUnaryFn_log2, functions.FloatPow),
+    *(functions.BitwiseFn_bitwise_and, functions.BitwiseFn_bitwise_or, sympy.Abs),
+    *(functions.BitwiseFn_bitwise_xor, functions.RoundToInt, functions.TruncToFloat),
 )
 # A model may have hundreds of tests, and one that builds its own message is slow to compile.
 _REFUSE = r"""
@@ -57,6 +62,26 @@ def compile_model(
         _compiling.reset(token)
 
 
+def size_blocks(original: Callable[..., None], kernel: Any, code: Any) -> None:
+    """A persistent reduction reads one block, whose size Inductor takes from a `Dim`'s range."""
+    if kernel.persistent_reduction and (inputs := _compiling.get()):
+        inputs.bounded |= kernel.features.reduction_numel.free_symbols
+    original(kernel, code)
+
+
+def _folded_by_ranges(graph: Graph) -> Iterator[Any]:
+    """The symbols in arithmetic that their ranges decide, as `n // 32` is 0 for a small `max`."""
+    for node in graph.nodes:
+        if isinstance(value := node.meta.get("val"), torch.SymInt):
+            shape_env: Any = value.node.shape_env
+            bounds = partial(bound_sympy, ranges=shape_env.var_to_range)
+            for part in value.node.expr.atoms(*_DIVISIONS[:3], functions.Min, functions.Max):
+                pairs = permutations(part.args, 2)
+                below = (a for a, b in pairs if bounds(a).upper <= bounds(b).lower)
+                for expr in (part,) if bounds(part).is_singleton() else below:
+                    yield from expr.free_symbols
+
+
 def test_inputs(original: Callable[..., None], wrapper: Any) -> None:
     inputs, graph = _compiling.get(), V.graph
     has_handles = graph.cpp_wrapper and not config.aot_inductor.use_minimal_arrayref_interface
@@ -72,6 +97,14 @@ def test_inputs(original: Callable[..., None], wrapper: Any) -> None:
 
 def _is_tensor(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def _is_used(node: Node) -> bool:
+    """Export keeps dead code, and asserts the dtype of what is cast."""
+    users = (
+        u for u in node.users if u.target is not torch.ops.aten._assert_tensor_metadata.default
+    )
+    return any(user.users or user.is_impure() for user in users)
 
 
 def _tests(inputs: Inputs, handles: dict[Node, str]) -> Iterator[str]:
@@ -109,9 +142,12 @@ def _cpp(expr: Any, variables: dict[Any, Any]) -> str:
 def _essential(inputs: Inputs) -> Iterator[Requirement]:
     """Ranks come first, because the other tests read dimensions, and then what names a line."""
     # Any shape will do for an unused input, and any rank for one with a single element.
-    exempt = {node for node in inputs.placeholders if not node.users}
+    exempt = {node for node in inputs.placeholders if not _is_used(node)}
+    inputs.bounded.update(_folded_by_ranges(inputs.placeholders[0].graph))
     for node in filter(_is_tensor, inputs.placeholders):
-        if node.users and all(type(size) is int and size == 1 for _, size in sizes_of(node)):
+        if node not in exempt and all(
+            type(size) is int and size == 1 for _, size in sizes_of(node)
+        ):
             exempt.add(node)
             yield Requirement(sympy.Eq(inputs.symbol(node, NUMEL), 1))
 

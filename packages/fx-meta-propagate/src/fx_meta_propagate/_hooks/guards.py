@@ -12,7 +12,7 @@ from typing import Any, Literal
 import sympy
 import torch
 from torch.export.graph_signature import InputKind
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.numbers import int_oo
@@ -30,8 +30,8 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 # The files through which Python code reaches the ShapeEnv, and those where Dynamo stands in for it.
 _SYMBOLIC = re.compile(r"__init__\.py|fx.experimental.(sym_node|symbolic_shapes|recording)\.py")
 _DYNAMO = re.compile(r"_dynamo.(symbolic_convert|variables.(?!builder)\w+)\.py")
-# The ops that compare sizes in order to clamp or to refuse an index.
-_INDEXING = re.compile(r"[gs]etitem|slice|select|narrow|split|chunk")
+# The ops that compare sizes in order to clamp, or to refuse an index or a window.
+_BOUNDING = re.compile(r"[gs]etitem|slice|select|narrow|split|chunk|pad|unfold|im2col|topk")
 # The steps by which a reshape avoids a copy. They check strides, and no result depends on those.
 _VIEW_STEPS = re.compile(r"collapse_view|split_dim")
 _ANY_SIZE = ValueRanges(2, int_oo)  # torch traces as if no dynamic size were 0 or 1.
@@ -64,7 +64,8 @@ def evaluate(
         place = askers.place()
         check = askers.own_message(place, self) if asker == "check" else {}
         clamps = asker == "op" and "slice" in op
-        state.guards[expr, value] = tracing.Asked(place, essential, check.get("message"), clamps)
+        asked = tracing.Asked(place, essential, check.get("message"), clamps)
+        state.guards[expr, value] = asked._replace(by_model=asker == "model")
     elif not known:
         essential = _decides_a_shape(expr, value, op="")
         state.guards[expr, value] = tracing.Asked(askers.place(), essential, replayed=True)
@@ -75,13 +76,15 @@ def _decides_a_shape(expr: Any, value: Any, op: str) -> bool:
     """Whether an op's result depends on it. Ops also compare sizes to pick a layout or a kernel."""
     if isinstance(expr, sympy.Expr):  # The op took a size as a plain number.
         return True
+    if "pool" in op and any(frame.f_code.co_name == "div_rtn" for frame in _callers()):
+        return False  # torch 2.11 asks about a remainder that matters only for a negative size.
     if isinstance(expr, sympy.Eq if value else sympy.Ne):
         # An equation with one size on both sides compares strides. A broadcast's is a check.
         return expr.lhs.free_symbols.isdisjoint(expr.rhs.free_symbols)
     if not isinstance(expr, sympy.Lt | sympy.Le | sympy.Gt | sympy.Ge):
-        return False
+        return bool(re.search(r"\bsqueeze", op))
     # A test for contiguity asks of each size whether it is below 2.
-    return not (isinstance(expr, sympy.Lt) and expr.rhs == 2) and bool(_INDEXING.search(op))
+    return not (isinstance(expr, sympy.Lt) and expr.rhs == 2) and bool(_BOUNDING.search(op))
 
 
 def _callers() -> Iterator[FrameType]:
@@ -129,7 +132,9 @@ def _replays_guards() -> bool:
 
 def export(original: Callable[..., Any], /, **options: Any) -> Any:
     model = options["mod"]
-    is_guarded = isinstance(model, GraphModule) and hasattr(model, "_guards_fn")
+    is_guarded = isinstance(model, GraphModule) and model.graph.find_nodes(
+        op="call_module", target="_guards_fn"
+    )
     earlier = model.graph.find_nodes(op="placeholder") if is_guarded else ()
     artifact, state = tracing.export(original, **options)
     inputs = _user_inputs(artifact.aten.gm, artifact.aten.sig)
@@ -182,6 +187,8 @@ def _attach(inputs: list[Node], earlier: Guards, state: tracing.Export) -> None:
             continue
         if bound_sympy(condition, dict.fromkeys(symbols, _ANY_SIZE)).lower is sympy.true:
             continue
+        if found.by_model and _rules_out_0_or_1(condition, inputs[0].graph):
+            essential = False
         custom = annotation_of(place)
         guard: Guard = {
             "condition": sympy.srepr(condition),
@@ -195,6 +202,17 @@ def _attach(inputs: list[Node], earlier: Guards, state: tracing.Export) -> None:
             guards[_identity(guard)] = guard
     if inputs:
         inputs[0].meta[_keys.GUARDS] = {**earlier, "guards": list(guards.values())}
+
+
+def _rules_out_0_or_1(condition: Any, graph: Graph) -> bool:
+    """As `length > 1` does in attention. torch assumes that of every size, with or without it."""
+    if not (condition.is_Relational and condition.rhs.is_Integer):
+        return False
+    size = sympy.Dummy(integer=True)
+    is_implied = bound_sympy(condition.func(size, condition.rhs), {size: _ANY_SIZE}).lower
+    sizes = (s for node in graph.nodes for dim, s in sizes_of(node) if dim is not None)
+    exprs = (s.node.expr for s in sizes if isinstance(s, torch.SymInt))
+    return is_implied is sympy.true and condition.lhs in exprs
 
 
 def _conditions(state: tracing.Export) -> Iterator[tuple[Any, bool, tracing.Asked]]:

@@ -148,6 +148,7 @@ HOOKS: dict[str, tuple[Hook, ...]] = {
             "self expr size lower upper",
             "compiled_asserts.check_bounds",
         ),
+        ("TritonKernel.codegen_static_numels", "self code", "aot_inductor.size_blocks"),
     ),
     "torch._inductor.scheduler": (
         ("Scheduler.codegen_extern_call", "self scheduler_node", "aot_errors.call_library"),

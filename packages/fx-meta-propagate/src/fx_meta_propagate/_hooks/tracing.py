@@ -33,6 +33,8 @@ class Asked(NamedTuple):
     clamps: bool = False
     #: True if only the guards of an earlier trace have asked, so that a later asker knows better.
     replayed: bool = False
+    #: True for a branch or a loop of the model's own.
+    by_model: bool = False
 
 
 @dataclass
