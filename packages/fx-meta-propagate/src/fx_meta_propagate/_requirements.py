@@ -69,8 +69,8 @@ class Inputs:
         self.placeholders = placeholders
         self.recorded = guards_of(placeholders)
         self.sizes: dict[sympy.Symbol, tuple[Node, int | str | None]] = {}
-        #: Those of the program's own symbols on whose upper bounds a compiler has relied.
-        self.bounded: set[sympy.Symbol] = set()
+        #: What a compiler has concluded from the ranges, in the program's own symbols.
+        self.relied_on: set[Any] = set()
 
     def name(self, node: Node) -> str:
         return self.recorded.get("names", {}).get(str(node.target), str(node.target))
@@ -107,9 +107,10 @@ class Inputs:
                 if bounds.lower > 2:  # torch lets the sizes 0 and 1 pass.
                     yield Requirement(symbol >= bounds.lower, essential=False)
                 if isinstance(bounds.upper, sympy.Integer):
-                    yield Requirement(
-                        symbol <= bounds.upper, bool(expr.free_symbols & self.bounded)
-                    )
+                    yield Requirement(symbol <= bounds.upper, essential=False)
+        for condition in sorted(self.relied_on, key=str):
+            if condition.free_symbols <= known.keys():
+                yield Requirement(condition.xreplace(known))
 
     def guards(self) -> Iterator[Requirement]:
         for guard in self.recorded.get("guards", ()):

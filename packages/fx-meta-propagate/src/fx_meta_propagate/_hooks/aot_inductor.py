@@ -64,13 +64,15 @@ def compile_model(
 
 def size_blocks(original: Callable[..., None], kernel: Any, code: Any) -> None:
     """A persistent reduction reads one block, whose size Inductor takes from a `Dim`'s range."""
-    if kernel.persistent_reduction and (inputs := _compiling.get()):
-        inputs.bounded |= kernel.features.reduction_numel.free_symbols
     original(kernel, code)
+    is_one_block = kernel.persistent_reduction and not kernel.cooperative_reduction
+    if is_one_block and (inputs := _compiling.get()):
+        for size in (tree.numel for tree in kernel.range_trees if tree.is_reduction):
+            inputs.relied_on.add(sympy.Le(size, kernel._get_persistent_RBLOCK(size)))
 
 
 def _folded_by_ranges(graph: Graph) -> Iterator[Any]:
-    """The symbols in arithmetic that their ranges decide, as `n // 32` is 0 for a small `max`."""
+    """The upper bounds that decide some arithmetic, as `n // 32` is 0 for a small `max`."""
     for node in graph.nodes:
         if isinstance(value := node.meta.get("val"), torch.SymInt):
             shape_env: Any = value.node.shape_env
@@ -79,7 +81,8 @@ def _folded_by_ranges(graph: Graph) -> Iterator[Any]:
                 pairs = permutations(part.args, 2)
                 below = (a for a, b in pairs if bounds(a).upper <= bounds(b).lower)
                 for expr in (part,) if bounds(part).is_singleton() else below:
-                    yield from expr.free_symbols
+                    limits = ((s, bounds(s).upper) for s in expr.free_symbols)
+                    yield from (s <= limit for s, limit in limits if limit.is_Integer)
 
 
 def test_inputs(original: Callable[..., None], wrapper: Any) -> None:
@@ -143,7 +146,7 @@ def _essential(inputs: Inputs) -> Iterator[Requirement]:
     """Ranks come first, because the other tests read dimensions, and then what names a line."""
     # Any shape will do for an unused input, and any rank for one with a single element.
     exempt = {node for node in inputs.placeholders if not _is_used(node)}
-    inputs.bounded.update(_folded_by_ranges(inputs.placeholders[0].graph))
+    inputs.relied_on.update(_folded_by_ranges(inputs.placeholders[0].graph))
     for node in filter(_is_tensor, inputs.placeholders):
         if node not in exempt and all(
             type(size) is int and size == 1 for _, size in sizes_of(node)
@@ -154,8 +157,8 @@ def _essential(inputs: Inputs) -> Iterator[Requirement]:
     def matter(requirements: Iterator[Requirement]) -> Iterator[Requirement]:
         for each in requirements:
             if each.essential and each.condition.free_symbols:
-                (subject,) = each.condition.lhs.free_symbols
-                if inputs.sizes[subject][0] not in exempt:
+                subjects = (inputs.sizes[symbol][0] for symbol in each.condition.lhs.free_symbols)
+                if not exempt.issuperset(subjects):
                     yield each
 
     yield from matter(inputs.ranks())
