@@ -7,6 +7,8 @@ from typing import Any, TypeGuard
 import torch
 from torch import nn
 
+from .floats import is_inexact
+
 _FLOATS = {torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, torch.cdouble}
 
 
@@ -100,7 +102,7 @@ def can_copy(x: Any) -> TypeGuard[torch.Tensor]:
 
 def may_get_nan(x: Any) -> bool:
     """Other types are counters, masks and packed weights."""
-    return type(x) is torch.Tensor and x.dtype in _FLOATS and x.layout is torch.strided
+    return type(x) is torch.Tensor and x.dtype in _FLOATS and is_inexact(x)
 
 
 def joined(tensors: list[torch.Tensor]) -> torch.Tensor:
