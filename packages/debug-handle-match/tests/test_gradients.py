@@ -2,6 +2,8 @@
 
 import copy
 import runpy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -97,3 +99,29 @@ def test_a_row_has_its_operands_and_a_script(chain, tmp_path):
     report.reproduce(tmp_path / "bug.py")
     with pytest.raises(AssertionError, match="not close"):
         runpy.run_path(str(tmp_path / "bug.py"))
+
+
+GROWTH = """
+import pathlib, re, torch
+from debug_handle_match import compare
+
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+
+def f(x):
+    for _ in range(80):
+        x = -x
+    return x
+
+compare(f, (torch.ones(2, requires_grad=True),), backend="eager", isolate=False)
+x, before = torch.ones(1 << 21, requires_grad=True), peak()
+report = compare(f, (x,), backend="eager", isolate=False, memory_budget=512 << 20)
+print(report.rows[-1].phase, (peak() - before) >> 10)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_heap_does_not_grow_by_every_value_of_a_backward_pass():
+    """The values are 1280 MiB in all. A fresh process has no freed memory to hide them in."""
+    phase, added = subprocess.check_output([sys.executable, "-c", GROWTH], text=True).split()
+    assert phase == "backward" and int(added) < 512

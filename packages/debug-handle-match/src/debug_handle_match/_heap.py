@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_TRIM_EVERY = 128 << 20
+
 
 @contextmanager
 def settled() -> Iterator[None]:
@@ -29,3 +31,16 @@ def trim() -> None:
     """Hand freed memory back. glibc keeps a freed tensor's pages, and seldom reuses them."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
+
+
+class Trimmer:
+    """Is told the bytes that each op of a run makes, and trims whenever they have added up."""
+
+    def __init__(self) -> None:
+        self._made = 0
+
+    def add(self, size: int) -> None:
+        self._made += size
+        if self._made > _TRIM_EVERY:
+            self._made = 0
+            trim()

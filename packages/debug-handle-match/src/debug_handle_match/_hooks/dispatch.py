@@ -12,20 +12,32 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.experimental import proxy_tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from .._heap import Trimmer
 
 unwatched = _disable_current_modes
 
 
 class Watcher(TorchDispatchMode):
-    """Sees each ATen op, below autograd and autocast, but not those that Dynamo tries on fakes."""
+    """Sees each ATen op, below autograd and autocast, but not those that Dynamo tries on fakes.
+
+    It trims the heap as it goes. That would grow by every value of the run, however few are alive.
+    """
 
     supports_higher_order_operators = True
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._trimmer = Trimmer()
+
     def op(self, op: Any, args: Any, kwargs: Any) -> Any:
-        raise NotImplementedError
+        return op(*args, **kwargs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.op(func, args, kwargs or {})
+        result = self.op(func, args, kwargs or {})
+        self._trimmer.add(sum(x.nbytes for x in tree_leaves(result) if is_dense(x) and x.is_cpu))
+        return result
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

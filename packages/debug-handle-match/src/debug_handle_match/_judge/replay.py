@@ -11,10 +11,8 @@ from torch.fx import Node, map_arg
 from .._errors import InputError, summary
 from .._graph import ops
 from .._graph.model import Model
-from .._heap import trim
+from .._heap import Trimmer
 from . import indices
-
-_TRIM_EVERY = 128 << 20
 
 #: Given an op, one of its inputs and that input's value, returns the value to use instead.
 Jitter = Callable[[Node, Node, torch.Tensor], torch.Tensor]
@@ -71,16 +69,13 @@ def replay(
     }
     uses = Counter(read for group in reads.values() for read in group)
     values: dict[Node, Any] = {}
-    made = 0
+    trimmer = Trimmer()
     for node in _schedule(model, runs):
         value = _run(model, node, values, jitter) if runs[node] else None
         if isinstance(value, torch.Tensor) and node not in model.layouts:
             model.layouts[node] = torch.empty_like(value, device="meta")
         if node.op != "placeholder" and node in model.layouts and runs[node]:
-            made += model.layouts[node].nbytes
-            if made > _TRIM_EVERY:
-                made = 0
-                trim()
+            trimmer.add(model.layouts[node].nbytes)
         if node in targets:
             yield node, value, values[indexed[node]] if node in indexed else None
         if node in known and uses[node] + (node in model.memory.tangled):

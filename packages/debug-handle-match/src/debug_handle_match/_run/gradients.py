@@ -10,6 +10,7 @@ from .._child import Children
 from .._compiled import joint
 from .._compiled.capture import Names
 from .._graph.model import Model
+from .._hooks.dispatch import Watcher
 from .._hooks.programs import leaves, map_tensors
 from .._judge.tolerance import Limits
 from .._report.findings import Row
@@ -50,7 +51,8 @@ def as_function(model: Any) -> Any:
 
 
 def _run(program: ExportedProgram, inputs: list[Any]) -> Any:
-    return program.graph_module(*inputs)
+    with Watcher():  # It keeps the heap small.
+        return program.graph_module(*inputs)
 
 
 def _weights(function: Any) -> dict[str, torch.Tensor]:
