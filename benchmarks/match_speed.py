@@ -99,8 +99,13 @@ def child(job: str, *arguments: str) -> None:
         rows = len(inspector.calculate_numeric_gap(models.lenient_error()))
     elif job == "compare_dump":
         rows = len(ours.compare_dump(*arguments).rows)
+    elif arguments[0] == "plain step":
+        model(*args).sum().backward()
+        rows = 0
     else:
-        report = ours.compare(model, args, backend=arguments[0], memory_budget=int(arguments[1]))
+        backend, _, gradients = arguments[0].partition(" with ")
+        with torch.set_grad_enabled(bool(gradients)):
+            report = ours.compare(model, args, backend=backend, memory_budget=int(arguments[1]))
         report.assert_close()
         rows = len(report.rows)
     print(json.dumps([time.perf_counter() - start, resident("VmHWM") - before, before, rows]))
@@ -130,10 +135,12 @@ def dump(rounds: int) -> None:
 
 def budget(rounds: int) -> None:
     print("memory_budget, on models whose intermediates are 1.0 GiB")
+    backends = "eager", "xnnpack", "eager with gradients"
     for model, small in (("resnet18", 1024), ("64 small ops", 512)):
-        for backend, mebibytes in itertools.product(("eager", "xnnpack"), (8192, small)):
+        print(f"  {model:14}plain step: +{spawn('budget', 'plain step', 0, model)[1]} MiB")
+        for backend, mebibytes in itertools.product(backends, (8192, small)):
             seconds, added, *_ = spawn("budget", backend, mebibytes << 20, model)
-            print(f"  {model:14}{backend:8}{mebibytes:5} MiB: +{added:4} MiB, {seconds:5.1f} s")
+            print(f"  {model:14}{backend:21}{mebibytes:5} MiB: +{added:4} MiB, {seconds:5.1f} s")
 
 
 if __name__ == "__main__":
