@@ -254,6 +254,7 @@ def test_nothing_outlives_a_call(chain):
         return backends.Eager()(program, inputs)
 
     compare(chain, (X,), backend=backend, isolate=False)
+    gc.collect()  # On torch 2.11, the last program is freed by a second collection.
     assert [ref() for ref in programs] == [None, None]
     assert gc.get_freeze_count() == 0
 

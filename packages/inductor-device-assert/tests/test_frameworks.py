@@ -44,7 +44,9 @@ def assert_skipped_the_bad_steps(model, errors, prefix=""):
 
 
 @pytest.mark.parametrize("compiles", [False, True])
-def test_trainer(device, tmp_path, compiles):
+def test_trainer(device, tmp_path, compiles, monkeypatch):
+    # To compile for a GPU, Trainer switches the whole process to TF32.
+    monkeypatch.setattr(torch.backends, "fp32_precision", torch.backends.fp32_precision)
     transformers, _ = map(pytest.importorskip, ["transformers", "accelerate"])
 
     class InOrder(transformers.Trainer):

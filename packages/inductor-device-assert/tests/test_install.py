@@ -1,6 +1,7 @@
 """Loading, unloading and caches. PYTEST_DONT_REWRITE"""
 
 import re
+import os
 import shutil
 import uuid
 from pathlib import Path
@@ -200,7 +201,8 @@ def test_inductors_caches_are_never_stale(cached, tmp_path):
     assert cached() == "DeviceAssertionError 7 miss"
     assert cached() == "DeviceAssertionError 7 hit"
     assert cached(**ABSENT) == "RuntimeError None miss"
-    assert cached(PYTHONPATH=str(upgraded.parent)) == "DeviceAssertionError 7 miss"
+    path = os.pathsep.join([str(upgraded.parent), os.environ.get("PYTHONPATH", "")])
+    assert cached(PYTHONPATH=path) == "DeviceAssertionError 7 miss"
     assert cached(padding="\n") == "DeviceAssertionError 8 miss"
 
 

@@ -39,8 +39,10 @@ def at(value, *steps):
 def run(wrap):
     torch.manual_seed(0), random.seed(0){seed}
     fresh = copy.deepcopy(saved)
-    quoted = sys.modules["quoted"] = types.ModuleType("quoted")
-    quoted.fresh, quoted.torch = fresh, torch
+    # Dynamo remembers a module by its name, so each run empties the same one.
+    quoted = sys.modules.setdefault("_quoted_program", types.ModuleType("_quoted_program"))
+    vars(quoted).clear()
+    vars(quoted).update(__name__="_quoted_program", __spec__=None, fresh=fresh, torch=torch)
     exec(PROGRAM, vars(quoted))
     function = wrap(quoted.function)
 {before}    for number, call in enumerate(quoted.calls[:{count}]):
@@ -123,7 +125,9 @@ def objection(written: script.Script, compiler: Compiler) -> str | None:
                 return None
             return f"the function's own source does not run when it is quoted: {summary(error)}"
         finally:
-            sys.modules.pop("quoted", None)
+            names = vars(sys.modules["_quoted_program"]) if "_quoted_program" in sys.modules else {}
+            for name in names.keys() - {"__name__", "__spec__"}:
+                del names[name]
     return "the fault does not show in a script that quotes the function's own source"
 
 
