@@ -1,7 +1,7 @@
 """Loading, unloading and caches. PYTEST_DONT_REWRITE"""
 
-import re
 import os
+import re
 import shutil
 import uuid
 from pathlib import Path
