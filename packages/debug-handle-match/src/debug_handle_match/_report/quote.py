@@ -39,10 +39,9 @@ def at(value, *steps):
 def run(wrap):
     torch.manual_seed(0), random.seed(0){seed}
     fresh = copy.deepcopy(saved)
-    # Dynamo remembers a module by its name, so each run empties the same one.
-    quoted = sys.modules.setdefault("_quoted_program", types.ModuleType("_quoted_program"))
-    vars(quoted).clear()
-    vars(quoted).update(__name__="_quoted_program", __spec__=None, fresh=fresh, torch=torch)
+    unique = "_quoted_" + uuid.uuid4().hex  # Dynamo remembers a module by its name.
+    quoted = sys.modules[unique] = types.ModuleType(unique)
+    quoted.fresh, quoted.torch = fresh, torch
     exec(PROGRAM, vars(quoted))
     function = wrap(quoted.function)
 {before}    for number, call in enumerate(quoted.calls[:{count}]):
@@ -106,7 +105,7 @@ def quote(
     )
     text = "\n".join([*writer.lines, f"function, calls = {function}, {calls}"])
     literal = '"""\\\n' + text.replace("\\", "\\\\").replace('"""', '\\"\\"\\"') + '\n"""'
-    head = ["import copy, random, sys, types", *run.switches.splitlines()]
+    head = ["import copy, random, sys, types, uuid", *run.switches.splitlines()]
     body = [f"# It is run twice, from the same state.\nPROGRAM = {literal}\n", script.SEEDED, check]
     notes = [script.title(row), *run.left_out()]
     return script.assemble(notes, head + ["saved = {}"] * (not writer.saved), body, writer.saved)
@@ -125,9 +124,8 @@ def objection(written: script.Script, compiler: Compiler) -> str | None:
                 return None
             return f"the function's own source does not run when it is quoted: {summary(error)}"
         finally:
-            names = vars(sys.modules["_quoted_program"]) if "_quoted_program" in sys.modules else {}
-            for name in names.keys() - {"__name__", "__spec__"}:
-                del names[name]
+            for name in [name for name in sys.modules if name.startswith("_quoted_")]:
+                del sys.modules[name]
     return "the fault does not show in a script that quotes the function's own source"
 
 
