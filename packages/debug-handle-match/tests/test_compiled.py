@@ -494,7 +494,7 @@ def test_the_script_of_a_step_that_clears_its_gradients(tmp_path):
 
 def test_a_script_that_would_pass_is_refused(tmp_path):
     def f(x):
-        return x[int(torch.compiler.is_compiling() and globals()["__name__"] != "quoted")]
+        return x[int(torch.compiler.is_compiling() and "quoted" not in globals()["__name__"])]
 
     with pytest.raises(InputError, match="does not show in a script"):
         check(f, torch.randn(2, 4)).reproduce(tmp_path / "bug.py")
