@@ -25,10 +25,8 @@ from .generated import cpp_string
 
 _compiling: ContextVar[Inputs | None] = ContextVar("inputs", default=None)
 
-_DIVISIONS = (
-    *(functions.FloorDiv, functions.Mod, functions.PythonMod),
-    *(functions.IntTrueDiv, functions.FloatTrueDiv),
-)
+_INTEGER_DIVISIONS = (functions.FloorDiv, functions.Mod, functions.PythonMod)
+_DIVISIONS = (*_INTEGER_DIVISIONS, functions.IntTrueDiv, functions.FloatTrueDiv)
 # What torch prints as C++ that has the same value.
 _PRINTABLE = (
     *(sympy.Symbol, sympy.Integer, sympy.Float, sympy.Add, sympy.Mul, sympy.Pow, sympy.Rel),
@@ -77,7 +75,7 @@ def _folded_by_ranges(graph: Graph) -> Iterator[Any]:
         if isinstance(value := node.meta.get("val"), torch.SymInt):
             shape_env: Any = value.node.shape_env
             bounds = partial(bound_sympy, ranges=shape_env.var_to_range)
-            for part in value.node.expr.atoms(*_DIVISIONS[:3], functions.Min, functions.Max):
+            for part in value.node.expr.atoms(*_INTEGER_DIVISIONS, functions.Min, functions.Max):
                 pairs = permutations(part.args, 2)
                 below = (a for a, b in pairs if bounds(a).upper <= bounds(b).lower)
                 for expr in (part,) if bounds(part).is_singleton() else below:

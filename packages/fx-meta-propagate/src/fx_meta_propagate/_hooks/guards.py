@@ -64,8 +64,9 @@ def evaluate(
         place = askers.place()
         check = askers.own_message(place, self) if asker == "check" else {}
         clamps = asker == "op" and "slice" in op
-        asked = tracing.Asked(place, essential, check.get("message"), clamps)
-        state.guards[expr, value] = asked._replace(by_model=asker == "model")
+        state.guards[expr, value] = tracing.Asked(
+            place, essential, check.get("message"), clamps, by_model=asker == "model"
+        )
     elif not known:
         essential = _decides_a_shape(expr, value, op="")
         state.guards[expr, value] = tracing.Asked(askers.place(), essential, replayed=True)
